@@ -13,7 +13,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
-from banditflow.client import BadBodyError, Client, Name
+from banditflow.client import Client, Name
 from banditflow.config.aws import Aws
 from banditflow.config.experiment import Config, Experiment, last_closed_window, windows_of
 from banditflow.config.logs import LogsConfig
@@ -22,11 +22,10 @@ from banditflow.config.sticky import Sticky
 from banditflow.errors import BanditflowError
 from banditflow.history.history import History, Time
 from banditflow.serving.engine import Engine
-from banditflow.serving.local_client import as_received
-from banditflow.serving.requests import DecisionRequest, RequestError, validated
+from banditflow.serving.requests import DecisionRequest, as_received, validated
 from banditflow.steps import scheduled_run
 from banditflow.store.store import Store
-from banditflow.times import MILLISECOND, SetClock, Span, parse_duration, show_time, show_times_in
+from banditflow.times import MILLISECOND, SetClock, Span, parse_duration, show_time, show_times_in, to_seconds
 from banditflow.values import BadValueError, as_plain
 
 START = datetime(2025, 1, 1, tzinfo=UTC)
@@ -142,10 +141,7 @@ class Simulation(Client):
             key = "event_id" if "event_id" in body else "unit_id"
             earned_at = self._decided_at.get((key, body[key]), self.now) + delay
             body["timestamp"] = earned_at.timestamp()
-            try:
-                line = self._engine.reward_line(as_received(body))
-            except RequestError as error:
-                raise BadBodyError(str(error)) from None
+            line = self._engine.reward_line(as_received(body))
             if earned_at > self.now:
                 heapq.heappush(self._future_rewards, (earned_at, next(self._reward_numbers), line))
             else:
@@ -181,11 +177,8 @@ class Simulation(Client):
         return f"simulated-{next(self._reward_numbers)}"
 
     def _post(self, route: str, body: object) -> Any:
-        try:
-            request = validated(DecisionRequest, as_received(body))
-            return self._engine.answer(request, self._decide([request])[0])
-        except RequestError as error:
-            raise BadBodyError(str(error)) from None
+        request = validated(DecisionRequest, as_received(body))
+        return self._engine.answer(request, self._decide([request])[0])
 
     def _decide(self, requests: list[DecisionRequest]) -> list[dict[str, Any]]:
         """Decide. Unlike a server's, a fault of the model or the catalogue reaches the caller."""
@@ -233,7 +226,7 @@ class Simulation(Client):
             if earned_at.timestamp() // 3600 > self.now.timestamp() // 3600:
                 self._engine.spool.ship()
             self._clock.time = max(earned_at, self.now)
-            self._log_reward(line | {"received_at": round(self.now.timestamp(), 3)})
+            self._log_reward(line | {"received_at": to_seconds(self.now)})
         self._engine.spool.ship()
         self._clock.time = moment
 

@@ -66,6 +66,11 @@ def to_ms(moment: datetime) -> int:
     return round(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() * 1000)
 
 
+def to_seconds(moment: datetime) -> float:
+    """Return a time as log lines hold it: Unix seconds, to the millisecond."""
+    return to_ms(moment) / 1000
+
+
 def from_ms(milliseconds: int) -> datetime:
     """Return Unix milliseconds as a time in UTC."""
     return EPOCH + milliseconds * MILLISECOND

@@ -116,7 +116,7 @@ def test_any_learner_may_score_a_slate_in_one_go_and_read_a_catalogue_early():
     policy = ModelPolicy(CustomLearnerConfig(type=f"{__name__}:Scoring"), 0, FeatureConfig(drop="secret"))
     probabilities_over = policy.probabilities_over(Contexts([[1]], [("a", "b", "c")], [None]))
     assert probabilities_over(np.array([[True, True, False]]))[0] == pytest.approx([0.25, 0.75, 0], abs=0.005)
-    policy.prepare(CatalogueItems("v", ["a"], ['{"size": 1, "secret": 2}']))
+    policy.read_catalogue(CatalogueItems("v", ["a"], ['{"size": 1, "secret": 2}']))
     assert policy.learner.offered == [{"size": 1}]
 
 

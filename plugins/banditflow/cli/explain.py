@@ -73,7 +73,7 @@ def compare(
 
 def _parse_request(store: "Store", text: str) -> Callable[["Policy"], "Contexts"]:
     from banditflow.serving.requests import DecisionRequest, RequestError, parse_json, validated
-    from banditflow.serving.resolved_request import RequestColumns, resolve_request
+    from banditflow.serving.resolved_request import resolve_request
     from banditflow.store.catalogues import items_in_use
 
     experiment = store.experiment.model_copy(
@@ -83,7 +83,7 @@ def _parse_request(store: "Store", text: str) -> Callable[["Policy"], "Contexts"
     try:
         parsed = parse_json(text.encode(errors="replace"), "It")
         body = parsed if isinstance(parsed, dict) and "observation" in parsed else {"observation": parsed}
-        resolved = resolve_request(request := validated(DecisionRequest, body), experiment, items)
+        resolved = resolve_request(validated(DecisionRequest, body), experiment, items)
     except RequestError as error:
         raise ConfigError(
             f"--observation: {str(error).rstrip('.')}. "
@@ -91,12 +91,7 @@ def _parse_request(store: "Store", text: str) -> Callable[["Policy"], "Contexts"
         ) from None
     if resolved.is_empty:
         raise ConfigError("--observation: catalogue.where and exclude leave none of its items. Offer others.")
-
-    def contexts(policy: "Policy") -> "Contexts":
-        on_menu = resolved.shortlisted(policy, resolved.observation, 0) if resolved.to_shortlist else resolved
-        return RequestColumns.of([request], [on_menu], None).contexts()
-
-    return contexts
+    return resolved.contexts_for
 
 
 def _show_request(result: dict[str, Any]) -> Iterator[RenderableType]:

@@ -145,29 +145,29 @@ def _name(keys: Keys) -> str:
     return ".".join(map(str, keys)) or WHOLE_NAME
 
 
-def _value(nest: Any, keys: Keys) -> Any:
+def _value(nested: Any, keys: Keys) -> Any:
     for key in keys:
-        is_position = isinstance(nest, list) and isinstance(key, int) and key < len(nest)
-        nest = nest.get(key) if isinstance(nest, dict) else nest[key] if is_position else None
-    return nest
+        is_position = isinstance(nested, list) and isinstance(key, int) and key < len(nested)
+        nested = nested.get(key) if isinstance(nested, dict) else nested[key] if is_position else None
+    return nested
 
 
-def _swapped(nest: Any, features: Sequence[Keys], donor: Any) -> Any:
-    """Return a copy of `nest` with the donor's values for `features`. What the donor lacks is missing."""
+def _swapped(nested: Any, features: Sequence[Keys], donor: Any) -> Any:
+    """Return a copy of `nested` with the donor's values for `features`. What the donor lacks is missing."""
     if () in features:
         return donor
     below: dict[str | int, list[Keys]] = defaultdict(list)
     for keys in features:
         below[keys[0]].append(keys[1:])
-    if isinstance(nest, list):
+    if isinstance(nested, list):
         return [
             _swapped(item, below[position], _value(donor, (position,))) if position in below else item
-            for position, item in enumerate(nest)
+            for position, item in enumerate(nested)
         ]
-    swapped = dict(nest) if isinstance(nest, dict) else {}
+    swapped = dict(nested) if isinstance(nested, dict) else {}
     for key, inner in below.items():
         if isinstance(key, str):
             swapped[key] = _swapped(swapped.get(key), inner, _value(donor, (key,)))
             if swapped[key] is None:
                 del swapped[key]
-    return swapped if swapped or isinstance(nest, dict) else nest
+    return swapped if swapped or isinstance(nested, dict) else nested

@@ -1,6 +1,6 @@
 """A catalogue's items in memory, and operations on menus that leave the items undecoded."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from copy import copy
 from typing import Any, NamedTuple
 
@@ -116,6 +116,13 @@ class CatalogueItems(Sequence[Features]):
     def allows(self, name: str) -> bool:
         """Return whether this is the id of an item that meets the catalogue's condition."""
         return name in self.rows and bool(self.rules.eligible[self.rows[name]])
+
+    def eligible_without(self, excluded: Collection[str]) -> Mask:
+        """Return which items meet the catalogue's condition and are not among these ids."""
+        eligible = self.rules.eligible.copy() if excluded else self.rules.eligible
+        if rows := [self.rows[name] for name in excluded if name in self.rows]:
+            eligible[rows] = False
+        return eligible
 
     def rows_in(self, other: "CatalogueItems") -> tuple[Indices, Mask]:
         """Return every item's row in another version, or -1; and whether it has the same features there."""

@@ -17,16 +17,15 @@ from banditflow.errors import DataError
 from banditflow.features.arrays import Features, Floats, Indices, Mask
 from banditflow.features.paths import drop_paths
 from banditflow.learners import share_limits
-from banditflow.learners.base import Contexts, Examples, ItemScores, ProbabilitiesOver
+from banditflow.learners.base import SHORT_MENU, Contexts, Examples, ItemScores, ProbabilitiesOver
 from banditflow.learners.items import CatalogueItems, MenuFeatures, contexts_without, with_shorter_menus
 from banditflow.learners.loading import learner_class
 from banditflow.learners.probes import PROBES, Probe, make_probes, probe_contexts
-from banditflow.learners.share_limits import Limits, Prices, uniform
+from banditflow.learners.share_limits import Limits, Prices, uniform, with_floor
 from banditflow.schema import MAX_ACTIONS
 
 log = logging.getLogger(__name__)
 CHUNK_ROWS, CHUNK_CELLS = 20_000, 200_000  # the most that a learner is asked about at once
-SHORT_MENU = 64  # for one row of so few actions, plain Python is quicker than NumPy
 TOLERANCE = 1e-5  # of a loaded model's probabilities
 FAVOURITES = 100
 
@@ -62,7 +61,7 @@ class BaselinePolicy(Policy):
 
     def probabilities(self, contexts: Contexts) -> Floats:
         matrix = self.probabilities_over(contexts)(contexts.eligible)
-        if self._limits:  # they hold for the exploration; what the rule does is up to the application
+        if self._limits:  # they hold for the exploration; what the baseline does is up to the application
             limited = share_limits.evenly(contexts, self._limits)
             matrix += self._explore * (limited - uniform(contexts.eligible))
         return matrix
@@ -95,7 +94,7 @@ def joint_probabilities(
     for policy, share in policies:
         probabilities = policy.probabilities(contexts)
         if explore:
-            probabilities = (1 - explore) * probabilities + explore * share_limits.evenly(contexts, max_share)
+            probabilities = with_floor(probabilities, explore, share_limits.evenly(contexts, max_share))
         parts.append(share * probabilities)
     return np.stack(parts, axis=1)
 
@@ -143,13 +142,13 @@ class ModelPolicy(Policy):
     def probabilities_over(self, contexts: Contexts) -> ProbabilitiesOver:
         contexts = contexts_without(contexts, self._dropped)
         _, unfloored = self.learner.score_actions(contexts) or (None, self._over_shorter_menus(contexts))
-        return lambda available: self._floored(unfloored(available), available)
+        return lambda available: with_floor(unfloored(available), self._floor, uniform(available))
 
     def rewards(self, contexts: Contexts) -> Floats | None:
         """Return the expected reward of every action, if the learner estimates it."""
         return in_chunks(self.learner.rewards, contexts_without(contexts, self._dropped))
 
-    def prepare(self, items: CatalogueItems) -> None:
+    def read_catalogue(self, items: CatalogueItems) -> None:
         """Let the learner read a catalogue, so that no request has to wait for that."""
         contexts = Contexts([{}], [(items.ids[0],)], [items.features_of(items.ids[:1])])
         self.learner.read_catalogue(contexts_without(contexts, self._dropped))
@@ -189,7 +188,7 @@ class ModelPolicy(Policy):
         limited._limits, limited.prices = max_share or {}, prices or self.prices
         return limited
 
-    def prices_on(self, max_share: Limits, contexts: Contexts) -> Prices:
+    def fit_prices(self, max_share: Limits, contexts: Contexts) -> Prices:
         """Return prices that hold these contexts to the limits, and are no sharper than the present ones."""
         min_width = self.prices.width if self.prices.prices else 0
         scored = self._scored(contexts_without(contexts, self._dropped))
@@ -197,7 +196,7 @@ class ModelPolicy(Policy):
 
     def save_prices(self, max_share: Limits, contexts: Contexts, folder: Path) -> None:
         """Add the prices for these limits and contexts to a saved model."""
-        prices = self.prices_on(max_share, contexts)
+        prices = self.fit_prices(max_share, contexts)
         (folder / share_limits.FILE).write_text(prices.model_dump_json(), encoding="utf-8")
 
     def save(self, folder: Path) -> None:
@@ -261,7 +260,8 @@ class ModelPolicy(Policy):
             if 0 < total < inf and min(row) >= 0:
                 above_floor, floor = 1 - self._floor, self._floor * (1 / count)
                 return np.array([above_floor * (weight / total) + floor for weight in row], ndmin=2)
-        return self._floored(self._normalised(weights, contexts.eligible), contexts.eligible)
+        eligible = contexts.eligible
+        return with_floor(self._normalised(weights, eligible), self._floor, uniform(eligible))
 
     def _limited(self, contexts: Contexts) -> Floats:
         if self.prices.limits == self._limits:
@@ -300,9 +300,6 @@ class ModelPolicy(Policy):
         weights = np.where(eligible & np.isfinite(weights), weights, 0).clip(0)
         total = weights.sum(axis=1, keepdims=True)
         return np.asarray(np.divide(weights, total, out=uniform(eligible), where=total > 0))
-
-    def _floored(self, probabilities: Floats, eligible: Mask) -> Floats:
-        return (1 - self._floor) * probabilities + self._floor * uniform(eligible)
 
     def _set_probes(self, contexts: Contexts) -> None:
         self._last_rows, self._file.real_probes = contexts[-PROBES:], False

@@ -34,9 +34,8 @@ def read_metadata(text: str) -> tuple[int, LegacyConfig]:
         if not (match := _METADATA.fullmatch(" ".join(text.split()))):
             raise ValueError(text)
         arms, epsilon, kind, policies = match.groups()
-        return int(arms), LegacyConfig(exploration=kind, policies=policies) if kind else LegacyConfig(
-            epsilon=epsilon
-        )
+        config = LegacyConfig(exploration=kind, policies=policies) if kind else LegacyConfig(epsilon=epsilon)
+        return int(arms), config
     except ValueError:
         raise DataError(
             f"its {METADATA_FILE} is {text[:80]!r}, not --cb_explore K with --epsilon, --bag or --cover."

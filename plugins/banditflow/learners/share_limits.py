@@ -47,6 +47,11 @@ def evenly(contexts: Contexts, limits: Limits) -> Floats:
     return capped(uniform(contexts.eligible), contexts, limits)
 
 
+def with_floor(probabilities: Floats, share: float, even: Floats) -> Floats:
+    """Return the mixture in which this share of the decisions follows the `even` probabilities."""
+    return (1 - share) * probabilities + share * even
+
+
 def capped(probabilities: Floats, contexts: Contexts, limits: Limits) -> Floats:
     """Cap every row at the limits, and share the excess in proportion among the other actions, if any."""
     if not limits:
@@ -72,7 +77,7 @@ def priced(scored: ScoredContexts, prices: Prices) -> Floats:
     top = np.maximum(gains.max(axis=1, keepdims=True), 0)
     odds, rest = np.exp(gains - top), np.exp(-top)
     probabilities = (odds + rest * probabilities_over(others)) / (odds.sum(axis=1, keepdims=True) + rest)
-    return np.asarray((1 - floor) * probabilities + floor * evenly(contexts, prices.limits))
+    return with_floor(probabilities, floor, evenly(contexts, prices.limits))
 
 
 def groups_of(contexts: Contexts, limits: Limits) -> Indices:

@@ -36,10 +36,7 @@ def shortlist(
     excluded: Collection[str] = (),
 ) -> Shortlist:
     """Return a policy's shortlist of the eligible items, of which there must be at least one."""
-    eligible, random = items.rules.eligible, np.random.default_rng(seed)
-    if rows := [items.rows[name] for name in excluded if name in items.rows]:
-        eligible = eligible.copy()
-        eligible[rows] = False
+    eligible, random = items.eligible_without(excluded), np.random.default_rng(seed)
     sample = _sample(eligible, random)
     drawn = sample[:RANDOM_ITEMS].tolist()
     rules = items.rules._replace(eligible=eligible)
@@ -47,25 +44,26 @@ def shortlist(
         rules = ItemRules({}, eligible, rules.codes[:0])
     # Under `max_per`, a chosen item may rule out others. With this many, one is left for the last place.
     count = max(BEST_ITEMS, slots + 2, CHOICES_PER_PLACE * len(rules.limits) * (slots - 1) + 1)
-    picks = _Picker(observation, items, rules, sample, count).picks(policy, random)
+    picks = _Shortlister(observation, items, rules, sample, count).picks(policy, random)
     return Shortlist([items.ids[row] for row in dict.fromkeys(drawn + picks)], len(drawn))
 
 
 def disagreement(
-    model: Policy, rival: Policy, observations: Sequence[Features], items: CatalogueItems
+    model: Policy, incumbent: Policy, observations: Sequence[Features], items: CatalogueItems
 ) -> float:
-    """Return the share of the items that the rival ranks above the model's best item, on average.
+    """Return the share of the items that the incumbent ranks above the model's best item, on average.
 
     It is near 0 if both would shortlist alike, and near a half if their rankings are unrelated.
     """
-    if not (isinstance(model, ModelPolicy) and isinstance(rival, ModelPolicy)):
+    if not (isinstance(model, ModelPolicy) and isinstance(incumbent, ModelPolicy)):
         return 0
     random, rules, shares = np.random.default_rng(0), ItemRules.none(len(items)), []
     for observation in observations:
-        best = _Picker(observation, items, rules, _sample(rules.eligible, random), 1).picks(model, random)[0]
+        shortlister = _Shortlister(observation, items, rules, _sample(rules.eligible, random), best_count=1)
+        best = shortlister.picks(model, random)[0]
         rows = np.append(best, _sample(rules.eligible, random)[:RANKED_ITEMS])
-        scored = rival.score_catalogue(observation, items)
-        scores = np.asarray(scored[0])[rows] if scored else rival.score_items(observation, items, rows)
+        scored = incumbent.score_catalogue(observation, items)
+        scores = np.asarray(scored[0])[rows] if scored else incumbent.score_items(observation, items, rows)
         shares.append(np.mean(scores[1:] > scores[0]))
     return float(np.mean(shares))
 
@@ -80,8 +78,8 @@ def _sample(eligible: Mask, random: np.random.Generator) -> Indices:
     return random.choice(rows, min(SAMPLED_ITEMS, len(rows)), replace=False)
 
 
-class _Picker(NamedTuple):
-    """Picks a policy's items for one request."""
+class _Shortlister(NamedTuple):
+    """Picks a policy's best and uncertain items for one request."""
 
     observation: Features
     items: CatalogueItems

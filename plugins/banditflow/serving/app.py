@@ -38,7 +38,6 @@ from banditflow.store.store import Store
 log = logging.getLogger(__name__)
 ERROR_LOG_INTERVAL_SECONDS = 10
 _Handler = Callable[[Request], Awaitable[Response]]
-_REQUEST_TYPES: tuple[type[DecisionRequest | RewardRequest], ...] = (DecisionRequest, RewardRequest)
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "5"}}
 MAX_MICRO_BATCH = 256
 _Waiting = tuple[DecisionRequest, asyncio.Future[Line]]
@@ -54,11 +53,7 @@ class Server(Engine):
         sticky = self.experiment.sticky
         self._batcher = Batcher(self.decide, may_block=bool(sticky and sticky.is_remote))
         self._next_error_log = 0.0
-        counter = self.metrics.ignored_keys
-        self._unknown_keys = {shape: UnknownKeys(shape, counter) for shape in _REQUEST_TYPES}
-        self._unknown_invocation_keys = {
-            shape: UnknownKeys(shape, counter, also=["request_type"]) for shape in _REQUEST_TYPES
-        }
+        self._unknown_keys = UnknownKeys(self.metrics.ignored_keys)
         self.app = FastAPIOffline(
             title="banditflow", lifespan=lifespan(self.background.start, self.close), redoc_url=None
         )
@@ -79,10 +74,10 @@ class Server(Engine):
             return await asyncio.to_thread(self._decide_batch, body)
         parsed = validated(DecisionRequest, body)
         line = await self._batcher.submit(parsed)
-        return _json(self.answer(parsed, line) | self._unknown_keys[DecisionRequest].report([body]))
+        return _json(self.answer(parsed, line) | self._ignored_in(body))
 
     async def _reward(self, request: Request) -> Response:
-        return self._log_reward_body(parse_json(await _read_body(request)), self._unknown_keys[RewardRequest])
+        return self._log_reward_body(parse_json(await _read_body(request)))
 
     async def _invocations(self, request: Request) -> Response:
         """Answer SageMaker's one route, in the protocol of its RL orchestrator."""
@@ -101,16 +96,16 @@ class Server(Engine):
             )
         if not isinstance(body := parse_json(content), dict):
             raise RequestError("Send a JSON object, or a batch as application/jsonlines or text/csv.")
-        match str(body.get("request_type")).lower():
+        match str(body.pop("request_type", None)).lower():
             case "reward":
-                return self._log_reward_body(body, self._unknown_invocation_keys[RewardRequest])
+                return self._log_reward_body(body)
             case "model_id":
                 return _json(self._serving_info() | {"soft_model_update_status": "Models follow the ledger."})
             case "metrics":
                 return await self._metrics(request)
         parsed = sagemaker_protocol.request_of(body)
         answer = sagemaker_protocol.answer_of(parsed, await self._batcher.submit(parsed))
-        return _json(answer | self._unknown_invocation_keys[DecisionRequest].report([body]))
+        return _json(answer | self._ignored_in(body))
 
     async def _model(self, _: Request) -> Response:
         return _json(self._serving_info())
@@ -129,39 +124,38 @@ class Server(Engine):
 
     def _decide_batch(self, bodies: list[Any]) -> Response:
         requests = validated_batch(DecisionRequest, bodies)
-        unknown_keys = self._unknown_keys[DecisionRequest]
         answers = map(self.answer, requests, self.decide(requests))
-        return _json(
-            [answer | unknown_keys.report([body]) for body, answer in zip(bodies, answers, strict=True)]
-        )
+        return _json([answer | self._ignored_in(body) for body, answer in zip(bodies, answers, strict=True)])
 
     def _invoke_batch(self, content: bytes, content_type: str, accept: str) -> Response:
         batch = sagemaker_protocol.read_batch(content, content_type)
-        unknown_keys = self._unknown_invocation_keys[DecisionRequest]
         lines = self.decide([request for _, request in batch.values()])
         answers = {
-            number: sagemaker_protocol.answer_of(request, line) | unknown_keys.report([body])
+            number: sagemaker_protocol.answer_of(request, line) | self._ignored_in(body)
             for (number, (body, request)), line in zip(batch.items(), lines, strict=True)
         }
         media_type = sagemaker_protocol.answer_type(accept, content_type)
         reply = sagemaker_protocol.write_batch(answers, sagemaker_protocol.count_lines(content), media_type)
         return Response(reply, headers={"Content-Type": media_type})
 
-    def _log_reward_body(self, body: Any, unknown_keys: UnknownKeys) -> Response:
-        if not isinstance(body, list):
+    def _ignored_in(self, body: dict[str, Any]) -> dict[str, list[str]]:
+        return self._unknown_keys.report(DecisionRequest, [body])
+
+    def _log_reward_body(self, body: Any) -> Response:
+        if isinstance(body, list):
+            refused, objects = self.rewards(body), [item for item in body if isinstance(item, dict)]
+        else:
             self.reward(body)
-            return _json({"status": "success"} | unknown_keys.report([body]))
-        if not (refused := self.rewards(body)):
-            return _json({"status": "success"} | unknown_keys.report(body))
+            refused, objects = [], [body]
+        ignored = self._unknown_keys.report(RewardRequest, objects)
+        if not refused:
+            return _json({"status": "success"} | ignored)
         first, logged = refused[0], len(body) - len(refused)
         detail = (
             f"Item {first['index'] + 1}: {first['detail'].rstrip('.')}. "
             f"{logged:,} of {len(body):,} rewards were logged: send again only those under refused."
         )
-        objects = [item for item in body if isinstance(item, dict)]
-        return _json(
-            {"detail": detail, "logged": logged, "refused": refused} | unknown_keys.report(objects), 422
-        )
+        return _json({"detail": detail, "logged": logged, "refused": refused} | ignored, 422)
 
     def _route(self, method: str, path: str, handler: _Handler, *, public: bool = False) -> Route:
         """Return a route that checks access, turns refusals into answers, and times each request."""

@@ -84,14 +84,14 @@ class BackgroundWork:
 
     def add_condition_metrics(self) -> None:
         """Keep the metrics of the experiment's condition fresh. Call this before `start`."""
-        store = Store(self._store.experiment, self._store.clock, self._store.session)  # one for that thread
+        store = Store(self._store.experiment, self._store.clock, self._store.session)  # not shared
         task = self._schedule(
             CHECK_SECONDS, partial(update_condition, store, self._metrics), "No condition is known"
         )
         task.attempt()
 
     def add_sticky_recovery(self, sticky: StickyDecider) -> None:
-        """Log the decisions that dead processes left in the database. Raise ConfigError if it is another."""
+        """Check that the database is this store's, and keep logging what dead processes left in it."""
         with suppress(DatabaseUnavailableError, DataError):  # requests get a 503 until it is back
             sticky.assignments.require_marker()
         self._schedule(ABANDONED_SECONDS, sticky.log_abandoned, "Units' actions cannot be read")

@@ -5,12 +5,11 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import datetime
 
 import numpy as np
 
 from banditflow.errors import DataError
-from banditflow.features.arrays import Floats
+from banditflow.features.arrays import Floats, batch_slices
 from banditflow.learners.base import Contexts
 from banditflow.learners.items import CatalogueItems, SlateRules
 from banditflow.learners.policy import ModelPolicy, Policy, UniformPolicy, joint_probabilities
@@ -25,7 +24,7 @@ from banditflow.store.ledger.records import Serving, initial_serving
 from banditflow.store.models import load_policy
 from banditflow.store.outputs import Outputs
 from banditflow.store.store import Store
-from banditflow.times import instant, to_ms
+from banditflow.times import instant, to_seconds
 
 log = logging.getLogger(__name__)
 MAX_CHOICES = 10_000_000  # decisions times actions, in one batch
@@ -51,7 +50,7 @@ class Decider:
         self.sampler = ActionSampler(store.experiment)
         self.items: CatalogueItems | None = None
         self._loaded = _Deployed(Serving(), {})
-        self._swapping = threading.Lock()  # so that the policies in use are prepared for the items in use
+        self._swapping = threading.Lock()  # so that the policies in use have read the items in use
         self.load(initial_serving(store.experiment.baseline), store.outputs)
 
     @property
@@ -68,30 +67,28 @@ class Decider:
 
     def load(self, serving: Serving, outputs: Outputs) -> None:
         """Load a deployment's models, and then swap them in with one assignment."""
-        cached, rule = self._loaded.policies, self._experiment.baseline
+        baseline, limits = self._experiment.baseline, self._experiment.max_share
         policies = {
-            model_id: cached.get(model_id) or load_policy(outputs, model_id, rule, self._experiment.max_share)
+            model_id: self._loaded.policies.get(model_id) or load_policy(outputs, model_id, baseline, limits)
             for model_id in serving.shares
         }
         with self._swapping:
-            _prepare(policies, self.items)
+            _read_catalogue(policies, self.items)
             self._loaded = _Deployed(serving, policies)
 
     def follow_catalogue(self) -> None:
         """Use the catalogue's current version. If it is broken, use the last good one and raise DataError."""
         if self._catalogue:
-            try:
-                self._use_version(self._catalogue.version())
-            except DataError:
-                if not self.items and (version := self._catalogue.last_good()):
-                    self._use_version(version)
-                raise
+            if not self.items:
+                self.use_items(self._catalogue.items(self._catalogue.in_use()))
+            if self.items and (version := self._catalogue.version()) != self.items.version:
+                self.use_items(self._catalogue.items(version))
 
     def use_items(self, items: CatalogueItems) -> None:
-        """Offer these items from now on."""
+        """Offer these items from now on, once the models have read them."""
         counts = f"{items.eligible_count:,} of {len(items.rows):,}"  # computed here, so that no request waits
         with self._swapping:
-            _prepare(self._loaded.policies, items)
+            _read_catalogue(self._loaded.policies, items)
             self.items = items
         log.info("%s: %s offers %s items.", self._experiment.name, items.version, counts)
 
@@ -113,7 +110,7 @@ class Decider:
     def fit_prices(self, contexts: Contexts) -> dict[str, Prices]:
         """Return, by model, the shadow prices that hold it to `max_share` on these contexts."""
         return {
-            model_id: policy.prices_on(self._experiment.max_share, contexts)
+            model_id: policy.fit_prices(self._experiment.max_share, contexts)
             for model_id, policy in self._loaded.policies.items()
             if model_id and isinstance(policy, ModelPolicy)
         }
@@ -136,7 +133,7 @@ class Decider:
 
     def decide_columns(self, requests: RequestColumns, planned: PlannedRows | None = None) -> LineColumns:
         """Return the log lines of resolved requests, as columns."""
-        loaded, timestamp = self._loaded, planned.timestamp if planned else self._now()
+        loaded, timestamp = self._loaded, planned.timestamp if planned else to_seconds(self._store.clock())
         shares, has_catalogue = loaded.serving.shares, bool(requests.catalogue_version)
         requests, shortlisted_by = self._shortlisted(loaded, requests) if has_catalogue else (requests, {})
         if planned:
@@ -153,9 +150,9 @@ class Decider:
 
     def reward(self, request: RewardRequest) -> Line:
         """Return the log line of a reward, or raise RequestError."""
-        line = request.model_dump(exclude_none=True) | {"received_at": self._now()}
-        if isinstance(request.timestamp, datetime):
-            line["timestamp"] = to_ms(instant(request.timestamp, self._experiment.timezone)) / 1000
+        line = request.model_dump(exclude_none=True) | {"received_at": to_seconds(self._store.clock())}
+        if request.timestamp:
+            line["timestamp"] = to_seconds(instant(request.timestamp, self._experiment.timezone))
         if request.event_id is not None:
             line["event_id"] = str(request.event_id)
         elif request.shown is False or self._experiment.rewards.match != "unit_id":
@@ -163,10 +160,6 @@ class Decider:
                 "event_id is missing. A unit_id will do only for a reward, under rewards.match: unit_id"
             )
         return line
-
-    def _use_version(self, version: str) -> None:
-        if self._catalogue and (not self.items or self.items.version != version):
-            self.use_items(self._catalogue.items(version))
 
     def _current_items(self) -> CatalogueItems | None:
         if self._catalogue and not self.items:
@@ -191,18 +184,16 @@ class Decider:
         for row, request in enumerate(resolved):
             if request.to_shortlist:
                 models[row], seed = self.sampler.shortlist_model_and_seed(requests.event_ids[row], shares)
-                resolved[row] = request.shortlisted(
-                    loaded.policies[models[row]], requests.observations[row], seed
-                )
+                policy = loaded.policies[models[row]]
+                resolved[row] = request.shortlisted(policy, requests.observations[row], seed)
         return requests._replace(resolved=resolved), models
 
     def _choose(self, loaded: _Deployed, shares: _Shares, requests: RequestColumns) -> Choices:
         """Draw for requests that all have one number of slots."""
         contexts, explore, slots = requests.contexts(), loaded.serving.explore, requests.resolved[0].slots
         if slots == 1:
-            return self.sampler.actions(
-                self._joint(loaded, shares, contexts), list(shares), requests.event_ids
-            )
+            joint = self._joint(loaded, shares, contexts)
+            return self.sampler.actions(joint, list(shares), requests.event_ids)
         # Each model is a mixture of its policy and the uniform one. One component fills a whole slate.
         components = [
             (model_id, share * weight, policy.probabilities_over(contexts))
@@ -218,14 +209,11 @@ class Decider:
         filled = slates.fill(scorers, np.array(component_shares), rules, draws)
         return self.sampler.slate_choices(filled, model_ids, requests.resolved)
 
-    def _now(self) -> float:
-        return round(self._store.clock().timestamp(), 3)
 
-
-def _prepare(policies: dict[str | None, Policy], items: CatalogueItems | None) -> None:
+def _read_catalogue(policies: dict[str | None, Policy], items: CatalogueItems | None) -> None:
     for policy in policies.values():
         if items and isinstance(policy, ModelPolicy):
-            policy.prepare(items)
+            policy.read_catalogue(items)
 
 
 def _groups(batch: Sequence[ResolvedRequest], shortlisted_by: _ModelByRow) -> Iterator[list[int]]:
@@ -235,5 +223,4 @@ def _groups(batch: Sequence[ResolvedRequest], shortlisted_by: _ModelByRow) -> It
         if resolved.menu:
             groups[resolved.slots, shortlisted_by.get(row, "")].append(row)
     for (slots, _), rows in groups.items():
-        step = SCORED_AT_ONCE // slots
-        yield from (rows[first : first + step] for first in range(0, len(rows), step))
+        yield from (rows[part] for part in batch_slices(len(rows), SCORED_AT_ONCE // slots))

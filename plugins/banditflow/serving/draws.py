@@ -116,34 +116,24 @@ class ActionSampler:
         first_columns = [row[0] for row in columns]
         for places, probabilities, column in zip(place_probs, first_probs, first_columns, strict=True):
             places[0] = probabilities[column]  # so that it equals the line's action_prob exactly
-        drawn_ids = [model_ids[policy] for policy in policies]
-        return Choices(
-            first_columns,
-            first_probs,
-            drawn_ids,
-            list(map(_slate, requests, lengths, columns, place_probs, order_probs)),
-        )
+        logged = list(map(_slate, requests, lengths, columns, place_probs, order_probs))
+        return Choices(first_columns, first_probs, [model_ids[policy] for policy in policies], logged)
 
 
 def _pick_one(weights: Iterable[float], draw: float) -> int:
-    """Do as `slates.pick` for one row, without the fixed cost of its NumPy calls."""
+    """Return what `slates.pick` would for one row, without the fixed cost of its NumPy calls."""
     cumulative = list(accumulate(weights))
     return bisect_right(cumulative, draw * cumulative[-1])
 
 
-def rule_choices(requests: Sequence[ResolvedRequest]) -> Choices:
-    """Return the choices for units in the holdout, which always get the application's rule."""
+def baseline_choices(requests: Sequence[ResolvedRequest]) -> Choices:
+    """Return the choices for units in the holdout, which always get the baseline actions."""
     choices = Choices([], [], [BASELINE] * len(requests), [])
     for request in requests:
-        rules, columns = (
-            SlateRules.of(np.ones((1, len(request.menu)), bool), [request.catalogue_features]),
-            list[int](),
-        )
+        rules = SlateRules.of(np.ones((1, len(request.menu)), bool), [request.catalogue_features])
+        columns: list[int] = []
         for column in map(request.names.index, request.baseline):
-            if (
-                len(columns) < request.slots
-                and rules.after(list(np.array(columns, np.intp)[:, None]))[0, column]
-            ):
+            if len(columns) < request.slots and rules.after([np.array([n]) for n in columns])[0, column]:
                 columns.append(column)
         choices.columns.append(columns[0])
         choices.probabilities.append([float(column == columns[0]) for column in range(len(request.menu))])

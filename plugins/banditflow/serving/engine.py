@@ -1,4 +1,4 @@
-"""One experiment in service, for the server and LocalClient: it decides, logs and follows the ledger."""
+"""Serve one experiment, for the server, LocalClient and Simulation: decide, log, and follow the ledger."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,8 +19,6 @@ from banditflow.serving.spool import Spool
 from banditflow.serving.sticky import StickyDecider
 from banditflow.storage.digests import digest
 from banditflow.store.store import Store
-
-_REWARD_KEYS = keys_of(RewardRequest) | {"request_type"}
 
 
 class Engine:
@@ -80,7 +78,7 @@ class Engine:
         """Return the line to log for a reward, or raise RequestError."""
         line = self.decider.reward(validated(RewardRequest, body))
         # Unknown keys, such as an order's number, are not logged. Hash them in, to tell rewards from retries.
-        if "reward_id" not in line and not _REWARD_KEYS.issuperset(body):
+        if "reward_id" not in line and not keys_of(RewardRequest).issuperset(body):
             line["reward_id"] = digest(body)
         return line
 

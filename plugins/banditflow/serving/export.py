@@ -13,7 +13,7 @@ from banditflow.errors import ConfigError, DataError
 from banditflow.features.arrays import Features
 from banditflow.learners.policy import ModelPolicy
 from banditflow.serving.requests import DecisionRequest, validated
-from banditflow.serving.resolved_request import RequestColumns, resolve_request
+from banditflow.serving.resolved_request import resolve_request
 from banditflow.storage.location import Location
 from banditflow.store.catalogue_files import ITEMS_FILE, as_parquet, read_file
 from banditflow.store.catalogues import items_in_use
@@ -107,12 +107,11 @@ class ExportedModel:
         if items := self._items:
             if unknown := [action for action in listed if str(action) not in items.rows]:
                 raise ConfigError(f"{unknown[0]!r} is not in the catalogue that was exported. Export again.")
-            if resolved.to_shortlist:
-                resolved = resolved.shortlisted(self._policy, resolved.observation, seed=0)
-            else:
-                listed = listed or items.ids
+            if not (listed or resolved.to_shortlist):
+                listed = items.ids
         probabilities = dict.fromkeys(listed, 0.0)
-        if resolved.menu:
-            [row] = self._policy.probabilities(RequestColumns.of([request], [resolved], None).contexts())
-            probabilities |= zip(resolved.menu, row.tolist(), strict=True)
+        if not resolved.is_empty:
+            contexts = resolved.contexts_for(self._policy)
+            [row] = self._policy.probabilities(contexts).tolist()
+            probabilities |= zip(resolved.menu or contexts.actions[0], row, strict=True)
         return probabilities

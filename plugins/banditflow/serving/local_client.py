@@ -1,6 +1,5 @@
-"""Deciding inside the application's own process."""
+"""Decide inside the application's own process."""
 
-import json
 import logging
 import os
 import threading
@@ -11,8 +10,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pydantic_core import from_json, to_json
-
 from banditflow.client import BadBodyError, Client, RefusedReport
 from banditflow.config.experiment import Config, Experiment
 from banditflow.errors import BanditflowError, ConfigError
@@ -20,7 +17,7 @@ from banditflow.learners.loading import learner_class
 from banditflow.serving.engine import Engine
 from banditflow.serving.metrics import Metrics
 from banditflow.serving.reloading import EngineReloader
-from banditflow.serving.requests import DecisionRequest, RequestError, parse_json, validated
+from banditflow.serving.requests import DecisionRequest, RequestError, as_received, validated
 from banditflow.store.machine import absolute_with_links, load_for_deciding
 from banditflow.store.store import Store
 
@@ -123,14 +120,6 @@ class LocalClient(Client):
             if isinstance(error, RequestError) and error.status != 503:
                 raise BadBodyError(str(error)) from None
             raise self._back_off(f"{self._experiment.name} cannot decide or log: {error}") from error
-
-
-def as_received(body: object) -> Any:
-    """Pass a body through JSON, so that each value is the feature that it would be on a server."""
-    try:
-        return from_json(to_json(body))
-    except ValueError:  # such as for a lone surrogate, which gets the server's message
-        return parse_json(json.dumps(body).encode())
 
 
 def _finish(reloader: EngineReloader[Engine], pending: deque[dict[str, Any]]) -> None:

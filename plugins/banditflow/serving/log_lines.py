@@ -7,7 +7,7 @@ from typing import Any
 from pydantic_core import to_json
 
 from banditflow.schema import MAX_LINE_BYTES
-from banditflow.serving.draws import Choices, rule_choices
+from banditflow.serving.draws import Choices, baseline_choices
 from banditflow.serving.requests import DecisionRequest, RequestError
 from banditflow.serving.resolved_request import RequestColumns, ResolvedRequest
 from banditflow.store.rows import sample_prob
@@ -21,11 +21,11 @@ _NO_MENU = (None,)  # so the action is None if nothing is eligible. Such a line 
 def line_columns(
     requests: RequestColumns, choices: Choices, in_holdout: list[int], timestamp: float, revision: int
 ) -> LineColumns:
-    """Return the log lines of some choices. The rows `in_holdout` get the application's rule instead."""
+    """Return the log lines of some choices. The rows `in_holdout` get the baseline actions instead."""
     count = len(requests.event_ids)
     holdout: list[bool | None] = [None] * count
     if in_holdout := [row for row in in_holdout if requests.resolved[row].menu]:
-        choices.put(in_holdout, rule_choices([requests.resolved[row] for row in in_holdout]))
+        choices.put(in_holdout, baseline_choices([requests.resolved[row] for row in in_holdout]))
         for row in in_holdout:
             holdout[row] = True
     menus = [request.menu or _NO_MENU for request in requests.resolved]
@@ -49,13 +49,13 @@ def line_columns(
     if requests.catalogue_version:
         lines["random_actions"] = [request.random_actions for request in requests.resolved]
         lines["passed_over"] = [request.passed_over or None for request in requests.resolved]
-        lines["baseline_action"] = list(map(_rule_as_served, requests.baseline_actions, requests.resolved))
+        lines["baseline_action"] = list(map(_first_baseline, requests.baseline_actions, requests.resolved))
         lines["catalogue_version"] = [requests.catalogue_version] * count
     return lines
 
 
-def _rule_as_served(action: int | str | None, request: ResolvedRequest) -> int | str | None:
-    """Return the rule's first choice that was not passed over."""
+def _first_baseline(action: int | str | None, request: ResolvedRequest) -> int | str | None:
+    """Return the first baseline action that was not passed over."""
     return action if not request.baseline or request.baseline[0] == str(action) else request.baseline[0]
 
 

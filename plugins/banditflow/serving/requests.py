@@ -1,7 +1,8 @@
 """The bodies that the server accepts, with their limits, and the report of unknown keys."""
 
+import json
 import logging
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from datetime import datetime
 from functools import cache
 from itertools import chain, islice
@@ -21,12 +22,13 @@ from pydantic import (
     WithJsonSchema,
     model_validator,
 )
+from pydantic_core import from_json, to_json
 
 from banditflow.config.section import explain, nearest
 from banditflow.errors import BanditflowError
 from banditflow.schema import MAX_ACTIONS, MAX_DEPTH, MAX_NAME, MAX_REWARD, MAX_SLOTS
 from banditflow.tables import repeated_keys
-from banditflow.times import read_event_time, to_ms
+from banditflow.times import read_event_time
 
 MAX_BODY_BYTES = 6 * 2**20  # as on SageMaker
 MAX_BATCH = 10_000
@@ -69,15 +71,15 @@ def _within_limits(features: list[Any] | dict[str, Any]) -> list[Any] | dict[str
     raise ValueError(f"nest features at most {MAX_DEPTH} deep")
 
 
-def _read_timestamp(value: object) -> float | datetime:
-    """Return epoch seconds, or a time without a zone, which is later read in the experiment's zone."""
+def _read_timestamp(value: object) -> datetime:
+    """Return a reward's time. One without a zone is later read in the experiment's zone."""
     try:
         moment = read_event_time(value)
     except ValueError:
         raise ValueError("give ISO 8601, or a Unix time in seconds or finer") from None
     if not isinstance(moment, datetime):
         raise ValueError("that is a date: add the time of day, or leave timestamp out")
-    return to_ms(moment) / 1000 if moment.tzinfo else moment
+    return moment
 
 
 def _with_message(message: str) -> GetPydanticSchema:
@@ -87,7 +89,7 @@ def _with_message(message: str) -> GetPydanticSchema:
     )
 
 
-Features = Annotated[
+_Features = Annotated[
     list[Any] | dict[str, Any], _with_message("give an array or an object"), AfterValidator(_within_limits)
 ]
 _Text = Annotated[StrictStr, Field(min_length=1, max_length=MAX_NAME)]
@@ -95,14 +97,12 @@ _Number = Annotated[
     StrictInt, Field(gt=-(10 ** (MAX_NAME - 1)), lt=10**MAX_NAME), WithJsonSchema({"type": "integer"})
 ]
 _NAME_ADVICE = f"give text of 1 to {MAX_NAME} characters or a whole number"
-Name = Annotated[_Text | _Number, _with_message(_NAME_ADVICE)]
-Menu = Annotated[list[Name], Field(min_length=1, max_length=MAX_ACTIONS)]
-BaselineAction = Annotated[Name | Menu, _with_message(f"{_NAME_ADVICE}; with slots, a list of them")]
-Timestamp = Annotated[
-    float | datetime, PlainValidator(_read_timestamp, json_schema_input_type=float | datetime)
-]
-ActionFeatures = Annotated[
-    list[Features] | dict[str, Features],
+_Name = Annotated[_Text | _Number, _with_message(_NAME_ADVICE)]
+_Menu = Annotated[list[_Name], Field(min_length=1, max_length=MAX_ACTIONS)]
+_BaselineAction = Annotated[_Name | _Menu, _with_message(f"{_NAME_ADVICE}; with slots, a list of them")]
+_Timestamp = Annotated[datetime, PlainValidator(_read_timestamp, json_schema_input_type=float | datetime)]
+_ActionFeatures = Annotated[
+    list[_Features] | dict[str, _Features],
     _with_message(f"give each action an array or an object, nested at most {MAX_DEPTH} deep"),
 ]
 
@@ -110,22 +110,22 @@ ActionFeatures = Annotated[
 class DecisionRequest(BaseModel):
     """A request for an action."""
 
-    observation: Features = Field(
+    observation: _Features = Field(
         description="An array, or an object of named numbers and categories.",
         examples=[{"age": 41, "city": "Lyon"}],
     )
-    actions: Menu | None = Field(None, description="The eligible actions; by default, all.")
-    action_features: ActionFeatures | None = Field(
+    actions: _Menu | None = Field(None, description="The eligible actions; by default, all.")
+    action_features: _ActionFeatures | None = Field(
         None, description="In the order of the actions, or by name."
     )
-    event_id: Name | None = Field(
+    event_id: _Name | None = Field(
         None, description="Give one, and a retry gets the same answer. It may be spelled eventId."
     )
-    baseline_action: BaselineAction | None = Field(
+    baseline_action: _BaselineAction | None = Field(
         None, description="What the application's own rule would do; with slots, a list."
     )
-    unit_id: Name | None = Field(None, description="Whom the decision is for, such as a customer.")
-    exclude: list[Name] | None = Field(
+    unit_id: _Name | None = Field(None, description="Whom the decision is for, such as a customer.")
+    exclude: list[_Name] | None = Field(
         None,
         max_length=MAX_EXCLUDED,
         description="Actions that must not be chosen. It may be spelled excludedActions.",
@@ -136,18 +136,18 @@ class DecisionRequest(BaseModel):
 class RewardRequest(BaseModel):
     """A reward, a guardrail's metric, or a notice that an action was not shown."""
 
-    event_id: Name | None = Field(None, description="That of the decision. It may be spelled eventId.")
+    event_id: _Name | None = Field(None, description="That of the decision. It may be spelled eventId.")
     reward: float | None = Field(
         None, ge=-MAX_REWARD, le=MAX_REWARD, description="Higher is better.", examples=[1]
     )
-    timestamp: Timestamp | None = Field(None, description="When it was earned; by default, now.")
-    reward_id: Name | None = Field(None, description="Tells several rewards for one event from retries.")
+    timestamp: _Timestamp | None = Field(None, description="When it was earned; by default, now.")
+    reward_id: _Name | None = Field(None, description="Tells several rewards for one event from retries.")
     shown: StrictBool | None = Field(None, description="False says that the action never reached anyone.")
-    metric: Name | None = Field(
+    metric: _Name | None = Field(
         None, description="One of `rewards.parts` or `guardrails`, which this number counts for."
     )
-    action: Name | None = Field(None, description="The item that earned it.")
-    unit_id: Name | None = Field(None, description="Who earned it, under `rewards.match: unit_id`.")
+    action: _Name | None = Field(None, description="The item that earned it.")
+    unit_id: _Name | None = Field(None, description="Who earned it, under `rewards.match: unit_id`.")
 
     @model_validator(mode="after")
     def _require_id_and_value(self) -> Self:
@@ -166,13 +166,21 @@ def parse_json(content: bytes, what: str = "The body") -> Any:
         raise RequestError(f"{what} is not JSON: {error}.", 400) from None
     if has_repeated_keys:
         for body in parsed if isinstance(parsed, list) else [parsed]:
-            for field, spread in (
+            for field, expand in (
                 ("observation", repeated_keys.expand),
                 ("action_features", repeated_keys.expand_by_action),
             ):
                 if isinstance(body, dict) and field in body:
-                    body[field] = spread(body[field])
+                    body[field] = expand(body[field])
     return parsed
+
+
+def as_received(body: object) -> Any:
+    """Pass a body through JSON, so that each value is the feature that it would be on a server."""
+    try:
+        return from_json(to_json(body))
+    except ValueError:  # such as for a lone surrogate, which gets the server's message
+        return parse_json(json.dumps(body).encode())
 
 
 @cache
@@ -217,39 +225,32 @@ def validated_batch(shape: type[_Body], bodies: list[Any]) -> list[_Body]:
 
 
 class UnknownKeys:
-    """Finds unknown keys in one kind of request. `also` lists the keys that its route reads itself."""
+    """Counts the unknown keys of requests, and warns of each once."""
 
-    def __init__(
-        self, shape: type[DecisionRequest | RewardRequest], counter: Counter, also: Collection[str] = ()
-    ) -> None:
-        self._known, self._counter = keys_of(shape).union(also), counter
-        self._kind = "reward" if shape is RewardRequest else "decision"
-        self._logged: set[str] = set()
+    def __init__(self, counter: Counter) -> None:
+        self._counter = counter
+        self._logged: set[tuple[type[BaseModel], str]] = set()
 
-    def report(self, bodies: Iterable[dict[str, Any]]) -> dict[str, list[str]]:
-        """Log and count the bodies' unknown keys, and return the field to add to the answer."""
-        keys = [
-            key
-            for body in bodies
-            if type(body) is not dict or not self._known.issuperset(body)  # a subclass has repeated keys
-            for key in self._ignored_keys(body)
-        ]
-        return self._log_and_count(keys) if keys else {}
-
-    def _ignored_keys(self, body: dict[str, Any]) -> list[str]:
-        repeated = set(repeated_keys.repeated_keys(body))
-        return [key for key in body if key not in self._known or key in repeated]
-
-    def _log_and_count(self, keys: list[str]) -> dict[str, list[str]]:
+    def report(self, shape: type[BaseModel], bodies: Iterable[dict[str, Any]]) -> dict[str, list[str]]:
+        """Log and count the bodies' unknown and repeated keys, and return the field to add to the answer."""
+        known, keys = keys_of(shape), []
+        for body in bodies:
+            if type(body) is not dict or not known.issuperset(body):  # a subclass has repeated keys
+                repeated = set(repeated_keys.repeated_keys(body))
+                keys += [key for key in body if key not in known or key in repeated]
+        if not keys:
+            return {}
         self._counter.inc(len(keys))
-        named = list(islice(dict.fromkeys(key[:MAX_KEY_LENGTH] for key in keys), MAX_REPORTED_KEYS))
-        for key in named:
-            if key not in self._logged and len(self._logged) < MAX_LOGGED_KEYS:
-                self._logged.add(key)
-                log.warning("A %s request has the key %r, %s", self._kind, key, self._advice(key))
-        return {"ignored": named}
+        listed = list(islice(dict.fromkeys(key[:MAX_KEY_LENGTH] for key in keys), MAX_REPORTED_KEYS))
+        for key in listed:
+            if (shape, key) not in self._logged and len(self._logged) < MAX_LOGGED_KEYS:
+                self._logged.add((shape, key))
+                kind = "reward" if shape is RewardRequest else "decision"
+                log.warning("A %s request has the key %r, %s", kind, key, _advice(key, known))
+        return {"ignored": listed}
 
-    def _advice(self, key: str) -> str:
-        if key in self._known:
-            return "more than once. Only its last value counts."
-        return f"which is ignored; {nearest(key, sorted(self._known))}"
+
+def _advice(key: str, known: frozenset[str]) -> str:
+    if key in known:
+        return "more than once. Only its last value counts."
+    return f"which is ignored; {nearest(key, sorted(known))}"

@@ -42,7 +42,7 @@ class ResolvedRequest(NamedTuple):
     names: tuple[str, ...]  # the menu as text
     request_features: Sequence[Features] | None  # the request's own features of the actions, which are logged
     action_features: Sequence[Features] | None  # those merged with the catalogue's, which are scored
-    baseline: tuple[str, ...]  # the rule's choices, best first
+    baseline: tuple[str, ...]  # the baseline actions, best first
     slots: int  # as many as were asked for
     catalogue_features: MenuFeatures | None = None  # of the menu's items
     passed_over: tuple[int | str, ...] = ()  # the request's ids that are unknown, ineligible or excluded
@@ -68,7 +68,12 @@ class ResolvedRequest(NamedTuple):
         on_menu = self._replace(
             observation=observation, baseline=baseline, to_shortlist=None, random_actions=random_count
         )
-        return _with_menu(on_menu, menu, _features_in_menu_order(request, tuple(menu)), experiment, items)
+        return _with_menu(on_menu, menu, None, request, experiment, items)
+
+    def contexts_for(self, policy: Policy) -> Contexts:
+        """Return this request alone, as a policy takes it. Any shortlist is drawn with a fixed seed."""
+        request = self.shortlisted(policy, self.observation, seed=0) if self.to_shortlist else self
+        return _contexts([request.observation], [request])
 
 
 class RequestColumns(NamedTuple):
@@ -76,7 +81,7 @@ class RequestColumns(NamedTuple):
 
     event_ids: Sequence[str]
     unit_ids: Sequence[int | str | None]
-    baseline_actions: Sequence[int | str | None]  # the rule's first choice, as the request spells it
+    baseline_actions: Sequence[int | str | None]  # the first of each, as the request spells it
     observations: Sequence[Features]
     # Rows of a batch share an entry if they ask for the same actions, so its `observation` is never read.
     resolved: Sequence[ResolvedRequest]
@@ -87,11 +92,11 @@ class RequestColumns(NamedTuple):
         cls, requests: Sequence[DecisionRequest], resolved: Sequence[ResolvedRequest], version: str | None
     ) -> Self:
         """Return the columns of some requests. A request without an `event_id` gets a random one."""
-        rules = (request.baseline_action for request in requests)
+        baselines = (request.baseline_action for request in requests)
         return cls(
             [str(uuid.uuid4() if request.event_id is None else request.event_id) for request in requests],
             [request.unit_id for request in requests],
-            [rule[0] if isinstance(rule, list) else rule for rule in rules],
+            [baseline[0] if isinstance(baseline, list) else baseline for baseline in baselines],
             [request.observation for request in resolved],
             resolved,
             version,
@@ -114,12 +119,16 @@ class RequestColumns(NamedTuple):
 
     def contexts(self) -> Contexts:
         """Return the requests as a policy takes them."""
-        return Contexts(
-            self.observations,
-            [request.names for request in self.resolved],
-            [request.action_features for request in self.resolved],
-            [request.baseline for request in self.resolved],
-        )
+        return _contexts(self.observations, self.resolved)
+
+
+def _contexts(observations: Sequence[Features], resolved: Sequence[ResolvedRequest]) -> Contexts:
+    return Contexts(
+        observations,
+        [request.names for request in resolved],
+        [request.action_features for request in resolved],
+        [request.baseline for request in resolved],
+    )
 
 
 def resolve_request(
@@ -140,62 +149,64 @@ def resolve_request(
     resolved = ResolvedRequest(observation, (), (), None, None, baseline, slots)
     if items:
         return _from_catalogue(resolved, menu, CatalogueRequest(request, experiment, items, excluded))
-    features = _features_in_menu_order(request, names)
-    if excluded:
-        if not any(is_kept := [name not in excluded for name in names]):
-            raise RequestError("exclude takes out every eligible action: leave at least one")
-        menu, features = list(compress(menu, is_kept)), features and list(compress(features, is_kept))
-    return _with_menu(resolved, menu, features, experiment, None)
+    if excluded and excluded.issuperset(names):
+        raise RequestError("exclude takes out every eligible action: leave at least one")
+    is_kept = [name not in excluded for name in names] if excluded else None
+    return _with_menu(resolved, menu, is_kept, request, experiment, None)
 
 
-def _from_catalogue(resolved: ResolvedRequest, listed: _Menu, asked: CatalogueRequest) -> ResolvedRequest:
+def _from_catalogue(resolved: ResolvedRequest, listed: _Menu, catalogue: CatalogueRequest) -> ResolvedRequest:
     """Give a request the items that it may have: of those `listed`, or else of the whole catalogue."""
-    request, experiment, items, excluded = asked
+    request, experiment, items, excluded = catalogue
     if listed and not any(str(name) in items.rows for name in listed):
         more = f", nor are {len(listed) - 1:,} more" if len(listed) > 1 else ""
         raise RequestError(
             f"actions: {str(listed[0])[:80]!r} is not in the catalogue ({items.version}){more}. "
             "Add the items to the catalogue's file, or offer others"
         )
-    is_kept = list(map(asked.allows, map(str, listed)))
+    is_kept = list(map(catalogue.allows, map(str, listed)))
     passed_over = {str(name): name for name, kept in zip(listed, is_kept, strict=True) if not kept}
     if experiment.baseline:
-        passed_over = {name: name for name in resolved.baseline if not asked.allows(name)} | passed_over
-    baseline = tuple(filter(asked.allows, resolved.baseline))
+        passed_over = {name: name for name in resolved.baseline if not catalogue.allows(name)} | passed_over
+    baseline = tuple(filter(catalogue.allows, resolved.baseline))
     resolved = resolved._replace(baseline=baseline, passed_over=tuple(passed_over.values()))
     if not listed and len(items) > MAX_ACTIONS:
-        _require_shortlist_fits(asked)
+        _require_shortlist_fits(catalogue)
         has_any = items.eligible_count > sum(map(items.allows, excluded))
-        return resolved._replace(to_shortlist=asked) if has_any else resolved
+        return resolved._replace(to_shortlist=catalogue) if has_any else resolved
     if not listed:
-        listed, is_kept = items.ids, items.rules.eligible.tolist()
-        is_kept = [kept and name not in excluded for name, kept in zip(listed, is_kept, strict=True)]
-    if features := _features_in_menu_order(request, tuple(map(str, listed))):
-        features = list(compress(features, is_kept))
-    menu = list(compress(listed, is_kept))
-    return _with_menu(resolved, menu, features, experiment, items) if menu else resolved
+        listed, is_kept = items.ids, items.eligible_without(excluded).tolist()
+    return _with_menu(resolved, listed, is_kept, request, experiment, items)
 
 
-def _require_shortlist_fits(asked: CatalogueRequest) -> None:
-    size = f"actions is missing, and the catalogue has {len(asked.items):,} items"
-    if asked.experiment.max_share:
+def _require_shortlist_fits(catalogue: CatalogueRequest) -> None:
+    size = f"actions is missing, and the catalogue has {len(catalogue.items):,} items"
+    if catalogue.experiment.max_share:
         raise RequestError(f"{size}, but max_share needs a menu: offer up to {MAX_ACTIONS:,} of them")
-    if asked.request.action_features and not isinstance(asked.request.action_features, dict):
+    if catalogue.request.action_features and not isinstance(catalogue.request.action_features, dict):
         raise RequestError(f"{size}, so action_features must be an object, by id")
 
 
 def _with_menu(
     resolved: ResolvedRequest,
     menu: _Menu,
-    request_features: Sequence[Features] | None,
+    is_kept: list[bool] | None,
+    request: DecisionRequest,
     experiment: Experiment,
     items: CatalogueItems | None,
 ) -> ResolvedRequest:
+    """Give a request the actions of `menu` that are kept, by default all, with their features."""
     names = tuple(map(str, menu))
+    request_features = _features_in_menu_order(request, names)
+    if is_kept:
+        menu, names = list(compress(menu, is_kept)), tuple(compress(names, is_kept))
+        request_features = request_features and list(compress(request_features, is_kept))
+    if not menu:
+        return resolved
     request_features = action_features_without(request_features, experiment.features.drop)
     in_catalogue = items.features_of(names) if items else None
     features = with_overrides(in_catalogue, request_features) if in_catalogue else request_features
-    # If all the rule's items were passed over, the menu's first stands for the rule.
+    # If all baseline actions were passed over, the menu's first action takes their place.
     baseline = names[:1] if experiment.baseline and not resolved.baseline else resolved.baseline
     return resolved._replace(
         menu=menu,
@@ -228,10 +239,10 @@ def _baseline(
     needed: int,
 ) -> tuple[str, ...]:
     """Return the baseline actions without duplicates. The request must name at least `needed`."""
-    if (rule := request.baseline_action) is None:
+    if (given := request.baseline_action) is None:
         ranked: tuple[str, ...] = ()
     else:
-        ranked = tuple(dict.fromkeys(map(str, rule if isinstance(rule, list) else [rule])))
+        ranked = tuple(dict.fromkeys(map(str, given if isinstance(given, list) else [given])))
     if needed and not ranked:
         raise RequestError(
             "baseline_action is missing: this experiment starts from the application's own rule"

@@ -86,6 +86,7 @@ def read_batch(content: bytes, content_type: str) -> dict[int, tuple[dict[str, A
         if text.strip():
             value = read(text.removesuffix(b"\r"), f"Line {number}")
             body = value if isinstance(value, dict) else {"observation": expand(value)}
+            body.pop("request_type", None)
             requests[number] = body, request_of(body, f"Line {number}: ")
     return requests
 

@@ -104,8 +104,7 @@ class Spool:
         except FileNotFoundError:
             return
         with file:
-            _LOCKED_FILES.add(file)
-            if _try_lock(file) and path.exists():
+            if _lock_file(file, wait=False) and path.exists():
                 self._send(path, file.readall())
                 path.unlink()
 
@@ -138,8 +137,7 @@ class Spool:
         name = f"{self._store.clock():%Y-%m-%d-%H}-{time.time_ns()}-{uuid.uuid4().hex[:8]}.{role}"
         unlisted = self.folder / name
         file = FileIO(unlisted, "x")
-        fcntl.flock(file, fcntl.LOCK_EX)
-        _LOCKED_FILES.add(file)
+        _lock_file(file)
         unlisted.rename(self.folder / f"{name}.jsonl")  # shippers see it only once it is locked
         return _OpenFile(file, name, TimesInName())
 
@@ -161,12 +159,21 @@ class Spool:
 def locked(path: Path) -> Iterator[None]:
     """Hold a lock that one worker has at a time. It is released when its process ends."""
     with FileIO(path, "a") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        _LOCKED_FILES.add(file)
+        _lock_file(file)
         try:
             yield
         finally:
             _release(file)
+
+
+def _lock_file(file: FileIO, *, wait: bool = True) -> bool:
+    """Lock a file against other workers, and return whether that succeeded."""
+    _LOCKED_FILES.add(file)
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def _release(file: FileIO) -> None:
@@ -182,11 +189,3 @@ def _close_inherited_files() -> None:
 
 
 os.register_at_fork(after_in_child=_close_inherited_files)
-
-
-def _try_lock(file: FileIO) -> bool:
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True

@@ -24,6 +24,7 @@ from banditflow.store.assignments.assignments import Assignments, DatabaseUnavai
 from banditflow.store.assignments.dynamodb import MAX_ITEM_LINE_BYTES
 from banditflow.store.assignments.table import Assignment, Insertion
 from banditflow.store.store import Store
+from banditflow.times import to_seconds
 
 log = logging.getLogger(__name__)
 MAX_LOST_RACES = 10  # in a row, for one call
@@ -124,7 +125,7 @@ class StickyDecider:
         self, waiting: dict[str, deque[int]], held: dict[str, Assignment], requests: RequestColumns
     ) -> dict[int, Line]:
         """Take a unit's requests out of `waiting` while its action is eligible. Return their lines."""
-        since, now = self.assignments.held_since(), round(self._store.clock().timestamp(), 3)
+        since, now = self.assignments.held_since(), to_seconds(self._store.clock())
         lines = {}
         for unit, rows in waiting.items():
             if (assignment := held.get(unit)) and assignment.decided_at > since:

@@ -16,7 +16,7 @@ from banditflow.learners.base import Contexts, Examples, ProbabilitiesOver
 MIN_ERROR = 1e-4
 DECIMALS = 8  # the last bits of a matrix product vary with the batch, and a retry must log the same line
 _SCALE, _MIN_SCALED_ERROR = np.array(10.0**DECIMALS), MIN_ERROR * 10**DECIMALS
-STANDARD_ERRORS = 2  # a less clear effect does not count towards a predicted reward
+STANDARD_ERRORS = 2  # by which validation must show an effect, or a part of the model, to be real
 
 
 class Exploration(BaseModel):

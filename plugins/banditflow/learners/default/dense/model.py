@@ -11,7 +11,7 @@ import numpy as np
 
 from banditflow.features.arrays import Features, Floats, Indices, Mask, Matrix, batch_slices
 from banditflow.features.dense import Encoder
-from banditflow.learners.base import Contexts
+from banditflow.learners.base import SHORT_MENU, Contexts
 from banditflow.learners.default.dense.kernel import Kernel
 from banditflow.learners.default.dense.softmax import SOFTMAX_SHARE, softmax
 from banditflow.learners.default.dense.trees import predict_trees, tree_inputs, trees_as_text
@@ -22,7 +22,7 @@ from banditflow.runtime import cached_property
 MAX_CROSSED = 32  # so many of the commonest columns on each side are multiplied with each other
 BATCH_ROWS = 256  # their kernel features fit in the processor's cache
 BATCH_CELLS = 4_000_000
-SHORT_MENU, CACHED_MENUS = 64, 16  # for a single request
+CACHED_MENUS = 16  # for single requests
 
 
 class DenseMetadata(Metadata):

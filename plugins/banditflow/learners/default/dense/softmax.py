@@ -8,6 +8,7 @@ import numpy as np
 from scipy.optimize import minimize
 
 from banditflow.features.arrays import Floats, Indices, Matrix
+from banditflow.learners.default.reward_model import STANDARD_ERRORS
 
 SOFTMAX_SHARE = 0.5  # of a score, if the softmax is used at all
 MAX_ROWS, MAX_ACTIONS, MIN_ROWS = 20_000, 100, 200
@@ -16,7 +17,6 @@ PENALTY = 0.02
 LABEL_NOISE = 0.002  # the chance that a reward is wrong, which bounds the gradient of one row
 STEPS = 25
 VALIDATION_EVERY = 4
-STANDARD_ERRORS = 2
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:

@@ -6,10 +6,10 @@ import lightgbm
 import numpy as np
 
 from banditflow.features.arrays import Floats, Indices, Matrix
+from banditflow.learners.default.reward_model import STANDARD_ERRORS
 
 MIN_ROWS = 200
 MAX_TREES = 60
-STANDARD_ERRORS = 2
 MIN_GAIN = 0.03  # of the variance explained already: trees cost more to serve than all the rest
 
 

@@ -10,7 +10,7 @@ from typing import Literal, Self
 import numpy as np
 from pydantic import BaseModel
 
-from banditflow.evaluation.variance import Totals, variance_of_weighted_sum
+from banditflow.evaluation.variance import Totals, combined_z_score, variance_of_weighted_sum
 from banditflow.features.arrays import Floats, Indices
 
 MAX_WEIGHT = 50
@@ -86,10 +86,9 @@ class Backtest(BaseModel):
         # A lead in the newest window is enough, since older windows may predate a drift.
         if newest.leads(CLEAR_ERRORS if newest.moved > LARGE_MOVE else LEAD_ERRORS):
             return None
-        # Combine the windows' z-scores (Stouffer's method), so that a noisy one cannot drown a clear one.
         z_scores = [gain.value / gain.error for gain in self.windows if gain.error]
         matters = self.loss > MAX_LOSS * np.mean([gain.logged for gain in self.windows])
-        if matters and sum(z_scores) < -BEHIND_ERRORS * len(z_scores) ** 0.5:
+        if matters and combined_z_score(z_scores) < -BEHIND_ERRORS:
             return "behind"
         return "unsupported" if all(gain.unsupported > MAX_UNSUPPORTED for gain in self.windows) else None
 

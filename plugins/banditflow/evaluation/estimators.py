@@ -9,6 +9,7 @@ from pydantic import BaseModel
 from banditflow.evaluation.variance import variance_of_groups, variance_of_mean
 from banditflow.features.arrays import Floats, Indices
 from banditflow.formatting import format_number
+from banditflow.schema import MIN_PROBABILITY
 
 Z_95 = 1.959963984540054
 
@@ -124,6 +125,16 @@ def _estimates(
         "dr": interval(direct + weight * (reward - expected)),
         "sndr": interval(direct + self_normalised(reward - expected)),
     }
+
+
+def untried_part(policy: Floats, served: Floats) -> Floats:
+    """Return a policy's probabilities of the actions that the logs could not take; NaN if unknown."""
+    return np.where(np.isnan(served), np.nan, policy * (served < MIN_PROBABILITY))
+
+
+def expected_square_weight(policy: Floats, served: Floats) -> Floats:
+    """Return the expected square of each row's importance weight; NaN where `served` is unknown."""
+    return np.asarray((policy**2 / np.where(served < MIN_PROBABILITY, np.inf, served)).sum(axis=1))
 
 
 def unsupported_shares(untried: Floats, weight: Floats, counts: Floats, clusters: Indices) -> Floats:

@@ -65,7 +65,25 @@ def variance_of_groups(terms: Floats, counts: Floats, groups: Floats | None) -> 
     noise = np.bincount(group, (shares * (residuals - means[group])) ** 2)
     excess = (np.diff(totals) ** 2 - noise[1:] - noise[:-1]) / 2
     variance = (skipped[1:] + skipped[:-1]) / 2 @ excess * (freedom + 1) / freedom
-    return float(max(variance, 0) * (1 + 4 / freedom))  # about what Student's t adds for so few groups
+    return float(max(variance, 0) * small_sample_factor(freedom))
+
+
+def mean_and_error(values: Floats, weights: Floats, groups: Floats) -> tuple[float, float]:
+    """Return the importance-weighted mean of a sample's rows, and its standard error."""
+    shares = weights / weights.sum()
+    mean = shares @ values
+    variance = variance_of_weighted_sum(shares, values - mean, np.arange(len(values)), 0)
+    return float(mean), float((variance + variance_of_groups(values, weights, groups)) ** 0.5)
+
+
+def small_sample_factor(freedom: int) -> float:
+    """Return about the factor by which Student's t raises a variance with so few degrees of freedom."""
+    return 1 + 4 / freedom
+
+
+def combined_z_score(z_scores: Sequence[float]) -> float:
+    """Combine independent z-scores by Stouffer's method, so that a noisy one cannot drown a clear one."""
+    return float(sum(z_scores) / max(len(z_scores), 1) ** 0.5)
 
 
 class Totals(NamedTuple):
@@ -102,3 +120,7 @@ class Totals(NamedTuple):
     def events(self) -> float:
         """How many values were not 0, if all were of one size. Values of unequal size count as fewer."""
         return self.total**2 / (self.squares or 1)
+
+    @property
+    def event_rate(self) -> float:
+        return self.events / self.rows

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from banditflow.evaluation.scores import STANDARD_ERRORS, Block, difference_scores
-from banditflow.evaluation.variance import moments, variance_of_mean
+from banditflow.evaluation.variance import moments, small_sample_factor, variance_of_mean
 from banditflow.features.arrays import Floats
 
 MIN_WINDOWS = 3
@@ -66,5 +66,4 @@ def _between(gains: Floats, weights: Floats, learners: Floats) -> float:
     best_squares, best_scale, best_freedom = min(fit for fit in fits if fit[2])  # with any freedom left
     if squares - best_squares > MIN_STEP_F_RATIO * max(best_squares / best_freedom, 1):
         squares, scale, freedom = best_squares, best_scale, best_freedom
-    small_sample_factor = 1 + 4 / freedom  # about what Student's t adds for so few windows
-    return float(max(squares - freedom, 0) / scale * small_sample_factor) if scale > 0 else 0
+    return float(max(squares - freedom, 0) / scale * small_sample_factor(freedom)) if scale > 0 else 0

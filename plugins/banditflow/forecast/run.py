@@ -18,6 +18,7 @@ from banditflow.forecast.world import FittedWorld, fit_world
 from banditflow.history.rows import usable_rows
 from banditflow.learners.base import Contexts
 from banditflow.learners.share_limits import uniform
+from banditflow.monitoring.joins import USUAL_WINDOWS, usable_joins
 from banditflow.serving.requests import DecisionRequest
 from banditflow.simulation import Simulation
 from banditflow.store.ledger.records import Import, Join
@@ -73,7 +74,7 @@ def _require_sizes(events: int | None, windows: int) -> None:
 def _logged_volume(store: Store) -> int | None:
     """Return how many decisions a window usually has: in the newest joins, or else in imports with times."""
     state, window = store.ledger.state(), windows_of(store.experiment).median_length
-    joins = [segment.join for segment in state.usable_with_rows(ALL_TIME)][-24:]
+    joins = usable_joins(state)[-USUAL_WINDOWS:]
     spans: Sequence[Join | Import] = joins or [
         record for record in state.imports.values() if to_ms(record.start)
     ]

@@ -12,7 +12,7 @@ import numpy as np
 
 from banditflow.config.experiment import Experiment
 from banditflow.errors import DataError
-from banditflow.evaluation.estimators import Z_95, unsupported_shares
+from banditflow.evaluation.estimators import Z_95, unsupported_shares, untried_part
 from banditflow.evaluation.outliers import usual_range, winsorize
 from banditflow.evaluation.variance import clusters_of, variance_of_mean, variance_of_weighted_sum
 from banditflow.features.arrays import Floats, Indices
@@ -175,7 +175,7 @@ def _require_enough(rows: Rows, units: int) -> None:
 def _require_exploration(examples: Examples, served: Floats, counts: Floats, units: Indices) -> None:
     """Refuse logs that leave actions untried."""
     even = uniform(examples.contexts.eligible)
-    untried = np.where(np.isnan(served[:, 0]), np.nan, (even * (served == 0)).sum(axis=1))
+    untried = untried_part(even, served).sum(axis=1)
     unsupported = unsupported_shares(untried, even[:, 0] / examples.probability, counts, units)
     if (share := np.average(unsupported, weights=counts)) > MAX_UNTRIED:
         raise DataError(

@@ -11,7 +11,14 @@ import numpy as np
 from pydantic import BaseModel
 
 from banditflow.errors import ConfigError, DataError
-from banditflow.evaluation.estimators import Z_95, Interval, estimator_terms, unsupported_shares
+from banditflow.evaluation.estimators import (
+    Z_95,
+    Interval,
+    estimator_terms,
+    expected_square_weight,
+    unsupported_shares,
+    untried_part,
+)
 from banditflow.evaluation.outliers import winsorize
 from banditflow.evaluation.scores import Block
 from banditflow.evaluation.variance import clusters_of, variance_of_mean
@@ -22,7 +29,6 @@ from banditflow.jobs.evaluate.judgement import logged_blocks, unit_numbers
 from banditflow.learners.base import Contexts, ProbabilitiesOver
 from banditflow.learners.policy import Policy
 from banditflow.monitoring.lift.sums import MIN_REWARDS, MIN_UNITS
-from banditflow.schema import MIN_PROBABILITY
 from banditflow.store.duplicates import drawing_rows
 from banditflow.store.store import Store
 from banditflow.times import Span
@@ -150,13 +156,11 @@ def _terms(block: Block) -> Floats:
     logged, rule, served = block.logged, block.candidate, block.logged.served
     assert served is not None
     reward, weight, direct, expected = estimator_terms(logged, rule)
-    residual, is_known = reward - expected, ~np.isnan(served).any(axis=1)
-    is_tried = served >= MIN_PROBABILITY
-    square = np.where(is_known, (rule**2 / np.where(is_tried, served, np.inf)).sum(axis=1), weight**2)
-    untried = np.where(is_known, (rule * ~is_tried).sum(axis=1), np.nan)
-    guess = np.divide(
-        (rule * ~is_tried * logged.predicted).sum(axis=1), untried, direct.copy(), where=untried > 0
-    )
+    residual, square = reward - expected, expected_square_weight(rule, served)
+    square = np.where(np.isnan(square), weight**2, square)
+    by_action = untried_part(rule, served)
+    untried = by_action.sum(axis=1)
+    guess = np.divide((by_action * logged.predicted).sum(axis=1), untried, direct.copy(), where=untried > 0)
     terms = direct + weight * residual
     return np.array([terms, reward, residual, weight, square, untried, guess, block.counts])
 

@@ -12,26 +12,18 @@ from itertools import takewhile
 
 import numpy as np
 
-from banditflow.evaluation.variance import Totals
-from banditflow.monitoring.reward_drop import (
-    NEW_NORMAL,
-    USUAL_WINDOWS,
-    Drop,
-    chosen_by_hand,
-    comparable_joins,
-    drops,
-    stats_of,
-    totals_of,
-)
+from banditflow.evaluation.variance import Totals, combined_z_score
+from banditflow.monitoring.joins import USUAL_WINDOWS, comparable_joins, stats_of
+from banditflow.monitoring.reward_drop import NEW_NORMAL, Drop, adjusted_totals, chosen_by_hand, drops
 from banditflow.store.ledger.records import Join
 from banditflow.store.ledger.state import State
 from banditflow.times import ALL_TIME, EPOCH, Span
 
-Z_THRESHOLD = 2  # standard errors
-MAX_EDGE_ERROR = 0.4  # a noisier slope is ignored, or two lucky clicks could refute a ranking
+RANKING_ERRORS = 2  # standard errors, for a calibration slope to count against a ranking
+MAX_SLOPE_ERROR = 0.4  # a noisier slope is ignored, or two lucky clicks could refute a ranking
 # A reward equals that of the avoided actions within this share of the model's lead, or these standard errors.
 TOLERANCE_SHARE, TOLERANCE_ERRORS = 0.08, 1.7
-EXPLORE_AFTER_COLLAPSE, EXPLORE_AFTER_FALL = 0.9, 0.5  # shares of the decisions
+EXPLORE_AFTER_COLLAPSE, EXPLORE_AFTER_DROP = 0.9, 0.5  # shares of the decisions
 COLLAPSE, NEAR_ZERO = 1 / 3, 1 / 8  # shares of the usual reward
 COOLDOWN_WINDOWS = 24  # after exploring, wait this many windows before exploring again
 
@@ -42,7 +34,7 @@ def since_the_change(state: State, span: Span) -> Span:
 
 
 def last_change(state: State, span: Span) -> Drop | None:
-    """Return the newest fall that refuted the live model's ranking, starting at the window that did."""
+    """Return the newest drop that refuted the live model's ranking, starting at the window that did."""
     if span.start != EPOCH:
         return None
     changes = (change_in(state, drop) for drop in reversed(drops(state, span)))
@@ -50,27 +42,27 @@ def last_change(state: State, span: Span) -> Drop | None:
 
 
 def change_in(state: State, drop: Drop) -> Drop | None:
-    """Return the fall from the window that refuted the model's ranking, or None if it is no change.
+    """Return the drop from the window that refuted the model's ranking, or None if it is no change.
 
-    A fall that passed under one model is no change. Nor is one under a model that was forced or taken out.
+    A drop that passed under one model is no change. Nor is one under a model that was forced or taken out.
     """
     has_passed = drop.over and stats_of(drop.windows[-1]).model_id == drop.model_id
     if has_passed or drop.model_id in state.rolled_back or chosen_by_hand(state, drop):
         return None
-    usual = _usual_edge(_usable_before(state, drop.windows[0])[-USUAL_WINDOWS:])
+    usual = _usual_slope(_usable_before(state, drop.windows[0])[-USUAL_WINDOWS:])
     change = None
     for join in drop.windows:
         if not (estimate := stats_of(join).edge):
             continue
-        edge, error = estimate
-        refutes = error < MAX_EDGE_ERROR and edge + Z_THRESHOLD * error < usual / 2
+        slope, error = estimate
+        refutes = error < MAX_SLOPE_ERROR and slope + RANKING_ERRORS * error < usual / 2
         if refutes and (not change or _model_learned_since(state, join, change)):
             change = replace(drop, start=join.start)
     return change
 
 
 def exploring_share(state: State, due: datetime) -> float:
-    """Return the share of decisions that should explore, to tell whether a fall is a change.
+    """Return the share of decisions that should explore, to tell whether a drop is a change.
 
     Exploration that began by `due` has lasted long enough, and ends.
     """
@@ -81,7 +73,7 @@ def exploring_share(state: State, due: datetime) -> float:
         return 0
     if not (before := _usable_before(state, low[-1])[-NEW_NORMAL:]):
         return 0
-    if any(stats_of(join).explore >= EXPLORE_AFTER_FALL / 2 for join in recent):
+    if any(stats_of(join).explore >= EXPLORE_AFTER_DROP / 2 for join in recent):
         return 0
     for past in reversed(state.deployments):
         if past.cause == "recovery" and past.serving.explore and past.at >= recent[-1].start:
@@ -91,28 +83,28 @@ def exploring_share(state: State, due: datetime) -> float:
         return 0
 
     modelled = [join for join in before[-3:] if stats_of(join).model_id] or before[-3:]
-    usual = drop.usual if drop else Totals.pooled(list(map(totals_of, modelled)))
+    usual = drop.usual if drop else Totals.pooled(list(map(adjusted_totals, modelled)))
     # Explore if three windows with some rewards were held back, since nothing is learned until one passes.
     is_stuck = sum(bool(join.failed_checks and join.matched) for join in recent) > 2
     if (
         is_stuck
         or _contradicts_ranking(recent)
-        or _fits_a_change(level, totals_of(low[0]).error, usual, before)
+        or _fits_a_change(level, adjusted_totals(low[0]).error, usual, before)
     ):
-        return EXPLORE_AFTER_COLLAPSE if 0 <= level < COLLAPSE * usual.mean else EXPLORE_AFTER_FALL
+        return EXPLORE_AFTER_COLLAPSE if 0 <= level < COLLAPSE * usual.mean else EXPLORE_AFTER_DROP
     return 0
 
 
 def _low_windows(state: State, drop: Drop | None) -> list[Join]:
-    """Return the windows of a fall that no known change explains, the newest first."""
-    fallen = {join.id for join in drop.windows} if drop and not chosen_by_hand(state, drop) else set()
+    """Return the windows of a drop that no known change explains, the newest first."""
+    dropped = {join.id for join in drop.windows} if drop and not chosen_by_hand(state, drop) else set()
     measured = [
         join.in_total()
         for join in state.windows(ALL_TIME)
         if join.watch and join.span.without(state.excluded)
     ]
     low = takewhile(
-        lambda join: join.id in fallen or set(join.failed_checks) == {"match_rate"}, reversed(measured)
+        lambda join: join.id in dropped or set(join.failed_checks) == {"match_rate"}, reversed(measured)
     )
     change = drop and change_in(state, drop)
     return [join for join in low if not change or _model_learned_since(state, join, change)]
@@ -126,10 +118,10 @@ def _model_learned_since(state: State, join: Join, change: Drop) -> bool:
 
 def _contradicts_ranking(joins: Sequence[Join]) -> bool:
     """Return whether the rows that explored anyway, over several windows, speak against the ranking."""
-    edges = [edge for join in joins if (edge := stats_of(join).edge)]
+    slopes = [estimate for join in joins if (estimate := stats_of(join).edge)]
     return (
-        len(edges) > 1
-        and sum((0.5 - edge) / error for edge, error in edges) > Z_THRESHOLD * len(edges) ** 0.5
+        len(slopes) > 1
+        and combined_z_score([(0.5 - slope) / error for slope, error in slopes]) > RANKING_ERRORS
     )
 
 
@@ -152,16 +144,16 @@ def _has_enough_exploration(joins: Sequence[Join]) -> bool:
     z_scores, precision = [], 0.0
     for stats in map(stats_of, joins):
         if stats.edge and stats.reversed_edge is not None:
-            edge, error = stats.edge
-            z_scores.append((edge - stats.reversed_edge) / error)
+            slope, error = stats.edge
+            z_scores.append((slope - stats.reversed_edge) / error)
             precision += (stats.reversed_edge / error) ** 2
-    return bool(z_scores) and (sum(z_scores) > Z_THRESHOLD * len(z_scores) ** 0.5 or precision > 100)
+    return combined_z_score(z_scores) > RANKING_ERRORS or precision > 100
 
 
-def _usual_edge(joins: Sequence[Join]) -> float:
-    """Return the inverse-variance mean of these windows' edges and a prior of 1 ± 0.5, capped at 1."""
-    edges = [(1.0, 0.5), *(edge for join in joins if (edge := stats_of(join).edge) and edge[1] > 0)]
-    return min(sum(edge / error**2 for edge, error in edges) / sum(error**-2 for _, error in edges), 1)
+def _usual_slope(joins: Sequence[Join]) -> float:
+    """Return the inverse-variance mean of these windows' slopes and a prior of 1 ± 0.5, capped at 1."""
+    slopes = [(1.0, 0.5), *(pair for join in joins if (pair := stats_of(join).edge) and pair[1] > 0)]
+    return min(sum(slope / error**2 for slope, error in slopes) / sum(error**-2 for _, error in slopes), 1)
 
 
 def _usable_before(state: State, join: Join) -> list[Join]:

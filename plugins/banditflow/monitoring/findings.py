@@ -7,8 +7,9 @@ from itertools import pairwise, takewhile
 from banditflow.config.experiment import last_closed_window, latest_end, windows_of
 from banditflow.messages.message import Message
 from banditflow.monitoring.change_detection import change_in
+from banditflow.monitoring.joins import MIN_EVENTS, stats_of
 from banditflow.monitoring.parts import missing_parts
-from banditflow.monitoring.reward_drop import Drop, chosen_by_hand, drops, stats_of, totals_of
+from banditflow.monitoring.reward_drop import Drop, adjusted_totals, chosen_by_hand, drops
 from banditflow.store.ledger.join_stats import InputChange
 from banditflow.store.ledger.records import Deployment, Finding, Join, Level
 from banditflow.store.ledger.state import State
@@ -16,7 +17,6 @@ from banditflow.store.store import Store
 from banditflow.times import ALL_TIME, EPOCH, Span
 
 STALL_LIMIT = 3  # windows or verdicts without progress that make a finding
-MIN_EVENTS = 20  # expected decisions or rewards, from which their absence is not chance
 PAUSE_LOOKBACK = timedelta(days=70)
 
 
@@ -102,7 +102,7 @@ def _failures(state: State) -> Iterator[Finding]:
 
 
 def traffic_findings(store: Store, state: State) -> Iterator[Finding]:
-    """Yield the findings about missing decisions, missing rewards, a fall in reward and changed features."""
+    """Yield the findings about missing decisions, missing rewards, a drop in reward and changed features."""
     active = [join for join in state.windows(ALL_TIME) if join.rows or join.failed_checks]
     if active:
         yield from _no_decisions(store, state)
@@ -202,11 +202,11 @@ def _unplaced(last: Join) -> Finding | None:
 
 
 def _reward_drop(store: Store, state: State, newest: Join) -> Iterator[Finding]:
-    """Find a fall in the reward; and while parts are open, one in the plain reward, which shows sooner."""
+    """Find a drop in the reward; and while parts are open, one in the plain reward, which shows sooner."""
     detected = {"": drops(state), "plain": [] if newest.is_comparable else drops(state, plain=True)}
     for subject, drop in ((subject, series[-1]) for subject, series in detected.items() if series):
         if not drop.over:
-            mean, cause = totals_of(drop.windows[-1]).mean, _cause_of(store, state, drop)
+            mean, cause = adjusted_totals(drop.windows[-1]).mean, _cause_of(store, state, drop)
             under = Message.of("first_under", model_id=drop.model_id) if drop.model_id else None
             messages = [
                 Message.of("reward_drop", mean=mean, usual=drop.usual.mean, under=under),
@@ -221,7 +221,7 @@ def _reward_drop(store: Store, state: State, newest: Join) -> Iterator[Finding]:
 
 
 def _cause_of(store: Store, state: State, drop: Drop) -> str:
-    """Return the code of the message that gives a fall's likely cause."""
+    """Return the code of the message that gives a drop's likely cause."""
     if chosen_by_hand(state, drop):
         return "drop_by_hand"
     if change_in(state, drop):

@@ -13,13 +13,15 @@ from banditflow.config.monitor import Guardrail
 from banditflow.evaluation.guardrails import MetricLevel, Unmeasured, not_measured
 from banditflow.evaluation.variance import Totals, variance_of_mean
 from banditflow.messages.message import Message
-from banditflow.monitoring.reward_drop import (
-    NEW_NORMAL,
-    POOL_SIZES,
+from banditflow.monitoring.joins import (
+    MIN_EVENTS,
     USUAL_WINDOWS,
-    Z_THRESHOLD,
+    joins_with_rows,
+    metric_totals,
     usable_joins,
 )
+from banditflow.monitoring.outages import current_outage, has_arrived
+from banditflow.monitoring.reward_drop import NEW_NORMAL, POOL_SIZES, Z_THRESHOLD
 from banditflow.store.ledger.records import Finding, Join, Level, Reference
 from banditflow.store.ledger.state import KEPT_RECORDS, State
 from banditflow.store.reading import scan_table
@@ -28,7 +30,6 @@ from banditflow.store.sources import source_of
 from banditflow.store.store import Store
 from banditflow.times import ALL_TIME, EPOCH, Span
 
-MIN_EVENTS = 20  # lines of a metric, from which their lateness or absence is not chance
 MIN_UNITS = 20  # in a holdout, for its level to be the reference
 
 
@@ -42,7 +43,7 @@ def breaches(store: Store, state: State) -> Iterator[Finding]:
 
 def unmeasured(state: State, name: str, span: Span = ALL_TIME) -> Unmeasured | None:
     """Return why the metric cannot be trusted to arrive, or None. Windows that are held back count too."""
-    joins = [join for join in windows_with_rows(state, span) if name in join.metrics]
+    joins = [join for join in joins_with_rows(state, span) if name in join.metrics]
     if not joins:
         return "not_joined"
     late = used = 0
@@ -52,16 +53,9 @@ def unmeasured(state: State, name: str, span: Span = ALL_TIME) -> Unmeasured | N
             used += join.lines("metrics_used")
     if late > used and late > 1:
         return "late"
-    silent = list(takewhile(lambda join: not has_arrived(join, name), joins[::-1]))
-    if working := joins[: len(joins) - len(silent)]:
-        rate = min(event_rate(working[-count:], name) for count in (1, USUAL_WINDOWS))
-        if rate * sum(join.rows for join in silent) < MIN_EVENTS:
-            return None
-    if any(join.lines("metrics_unnamed") for join in silent):
-        return "misnamed"
-    if working:
-        return "stopped"
-    return "late" if late else "never_seen"
+    if not (outage := current_outage(joins, name)):
+        return None
+    return "late" if late and outage.cause == "never_seen" else outage.cause
 
 
 def reference(store: Store, state: State, name: str) -> Reference | None:
@@ -72,14 +66,10 @@ def reference(store: Store, state: State, name: str) -> Reference | None:
 
 def level(joins: Sequence[Join], name: str, against: Reference) -> MetricLevel:
     """Return the metric's mean outside the holdout in these windows, beside its reference."""
-    pooled, share = Totals.pooled([_metric_of(join, name) for join in joins]), against.holdout_share
+    pooled, share = Totals.pooled([metric_totals(join, name) for join in joins]), against.holdout_share
     variance = max(pooled.variance, against.variance) / pooled.rows + against.error**2
     mean = (pooled.mean - share * against.mean) / (1 - share)
     return MetricLevel(mean=mean, reference=against.mean, error=variance**0.5)
-
-
-def _metric_of(join: Join, name: str) -> Totals:
-    return Totals(join.rows, *join.metrics[name])
 
 
 def _between_window_variance(windows: Sequence[Totals]) -> float:
@@ -93,17 +83,9 @@ def _between_window_variance(windows: Sequence[Totals]) -> float:
 def _guarded_windows(state: State, name: str) -> list[Join]:
     """Return the healthy windows since the guardrail was last added."""
     healthy = [
-        join
-        for join in windows_with_rows(state, ALL_TIME)
-        if not join.failed_checks and name not in join.open_metrics
+        join for join in joins_with_rows(state) if not join.failed_checks and name not in join.open_metrics
     ]
     return list(takewhile(lambda join: name in join.metrics, healthy[::-1]))[::-1]
-
-
-def windows_with_rows(state: State, span: Span) -> list[Join]:
-    """Return the joins with decisions that are not excluded, also pruned ones, whose sums remain."""
-    segments = (segment for segment in state.segments(span) if segment.without(state.excluded))
-    return list({segment.join.id: segment.join for segment in segments if segment.join.rows}.values())
 
 
 def _first_reference(state: State, name: str) -> Reference | None:
@@ -112,9 +94,7 @@ def _first_reference(state: State, name: str) -> Reference | None:
     is_trimmed = state.trimmed_before > EPOCH or len(state.deployments) >= KEPT_RECORDS
     if recorded and is_trimmed and not recorded.holdout_share and recorded.without(state.excluded):
         later = (
-            join
-            for join in windows_with_rows(state, ALL_TIME)
-            if join.end > recorded.start and not join.failed_checks
+            join for join in joins_with_rows(state) if join.end > recorded.start and not join.failed_checks
         )
         if all(name in (*join.metrics, *join.open_metrics) for join in later):
             return recorded
@@ -130,7 +110,7 @@ def _first_reference(state: State, name: str) -> Reference | None:
     for _, run in groupby(joins, policy):
         last = list(run)[-USUAL_WINDOWS:]
         if any(has_arrived(join, name) for join in last):
-            windows = [_metric_of(join, name) for join in last]
+            windows = [metric_totals(join, name) for join in last]
             pooled = Totals.pooled(windows)
             return Reference(
                 start=last[0].start,
@@ -177,21 +157,10 @@ def _recorded_reference(state: State, name: str) -> Reference | None:
     return next((past.references[name] for past in evaluations if name in past.references), None)
 
 
-def has_arrived(join: Join, name: str) -> bool:
-    """Return whether the join has the metric. Lines with the value 0 show only for a lone metric."""
-    return join.metrics[name][1] > 0 or (len(join.metrics) == 1 and join.lines("metrics_used") > 0)
-
-
-def event_rate(joins: Sequence[Join], name: str) -> float:
-    """Return the events per decision. Events of unequal size count as fewer."""
-    pooled = Totals.pooled([_metric_of(join, name) for join in joins])
-    return pooled.events / pooled.rows
-
-
 def _sudden_breach(state: State, name: str, limits: Guardrail) -> Finding | None:
     """Find a sudden change, against the windows just before it."""
     joins = [join for join in usable_joins(state) if name in join.metrics]
-    if not (breach := open_breach([_metric_of(join, name) for join in joins], limits)):
+    if not (breach := open_breach([metric_totals(join, name) for join in joins], limits)):
         return None
     first, figures = breach
     return _finding("alarm", name, joins[first].start, Message.of("guardrail_step", metric=name, **figures))
@@ -212,15 +181,12 @@ def _gradual_breach(state: State, name: str, limits: Guardrail) -> Finding | Non
     recent = joins[-USUAL_WINDOWS:] if fixed.holdout_share else joins[-POOL_SIZES[-1] :]
     now, newest = level(recent, name, fixed), level(joins[-1:], name, fixed)
 
-    def exceeded(mean: float, half_width: float) -> Message | None:
-        change, size = mean - fixed.mean, abs(fixed.mean)
-        return limits.exceeded((change - half_width) / size, (change + half_width) / size)
-
     # Once open, it lasts while the estimate is beyond the limit, unless the newest window is surely back.
     open_alarm = state.findings.get(f"guardrail/{name}")
     open_alarm = open_alarm if open_alarm and open_alarm.level == "alarm" else None
-    limit = exceeded(now.mean, 0 if open_alarm else Z_THRESHOLD * (now.error**2 + fixed.swing) ** 0.5)
-    if not limit or not exceeded(newest.mean, -Z_THRESHOLD * newest.error):
+    half_width = 0 if open_alarm else Z_THRESHOLD * (now.error**2 + fixed.swing) ** 0.5
+    limit = _exceeded(limits, now.mean, fixed.mean, half_width)
+    if not limit or not _exceeded(limits, newest.mean, fixed.mean, -Z_THRESHOLD * newest.error):
         return None
     code = "guardrail_beyond_holdout" if fixed.holdout_share else "guardrail_beyond_reference"
     message = Message.of(code, metric=name, mean=now.mean, reference=fixed.mean, span=fixed.span, limit=limit)
@@ -234,6 +200,12 @@ def _missing_metric(state: State, name: str) -> Finding | None:
         return None
     since = known.since if (known := state.findings.get(f"guardrail/{name}")) else joins[-1].start
     return _finding("warning", name, since, Message.of("nothing_promoted"), not_measured(name, cause))
+
+
+def _exceeded(limits: Guardrail, mean: float, usual: float, half_width: float) -> Message | None:
+    """Return the limit on the change from `usual` that the whole interval around `mean` is beyond."""
+    change, size = mean - usual, abs(usual) or 1e-12
+    return limits.exceeded((change - half_width) / size, (change + half_width) / size)
 
 
 def _finding(severity: Level, name: str, since: datetime, *messages: Message) -> Finding:
@@ -265,10 +237,9 @@ def _breach_figures(
     """Return the values for a message if `recent` is beyond a limit by `errors` standard errors."""
     before = normal[-USUAL_WINDOWS:]
     now, usual = Totals.pooled(recent), Totals.pooled(before)
-    change, size = now.mean - usual.mean, abs(usual.mean) or 1e-12
-    if not limits.exceeded(change / size, change / size):
+    if not _exceeded(limits, now.mean, usual.mean, 0):
         return None
     sampling_variance = max(now.variance, usual.variance) / now.rows + usual.error**2
     half_width = errors * (sampling_variance + _between_window_variance(before)) ** 0.5
-    limit = limits.exceeded((change - half_width) / size, (change + half_width) / size)
+    limit = _exceeded(limits, now.mean, usual.mean, half_width)
     return {"mean": now.mean, "reference": usual.mean, "limit": limit} if limit else None

@@ -2,19 +2,18 @@
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from datetime import timedelta
-from itertools import groupby
 
 from pydantic import BaseModel
 
 from banditflow.config.experiment import Experiment
 from banditflow.messages.message import Message
-from banditflow.monitoring.guardrails import MIN_EVENTS, event_rate, has_arrived, windows_with_rows
-from banditflow.monitoring.reward_drop import USUAL_WINDOWS
+from banditflow.monitoring.joins import joins_with_rows
+from banditflow.monitoring.outages import current_outage, outages
 from banditflow.store.ledger.records import Finding, Join
 from banditflow.store.ledger.state import State
 from banditflow.store.rows import RowRange
 from banditflow.store.sources import Source
-from banditflow.times import ALL_TIME, Instant
+from banditflow.times import Instant
 
 
 class KnownParts:
@@ -25,7 +24,7 @@ class KnownParts:
         self._by_join: dict[str, dict[str, float]] = {}
         for name, weight in experiment.rewards.weights.items():
             closed = _closed_windows(state, name)
-            silent = {join.id for outage in _outages(closed, name) for join in outage}
+            silent = {join.id for outage in outages(closed, name) for join in outage.joins}
             for join in closed:
                 if join.id not in silent:
                     self._by_join.setdefault(join.id, {})[name] = weight
@@ -101,7 +100,7 @@ def part_summaries(experiment: Experiment, state: State) -> list[PartSummary]:
                 weight=part.weight,
                 wait=experiment.metric_waits[name],
                 closed_until=newest.end if newest else None,
-                open_windows=sum(name in join.open_metrics for join in windows_with_rows(state, ALL_TIME)),
+                open_windows=sum(name in join.open_metrics for join in joins_with_rows(state)),
                 mean=mean,
                 contribution=None if mean is None else part.weight * mean,
             )
@@ -112,40 +111,11 @@ def part_summaries(experiment: Experiment, state: State) -> list[PartSummary]:
 def missing_parts(experiment: Experiment, state: State) -> Iterator[Finding]:
     """Yield a finding for each part whose lines have stopped, or have never come."""
     for name in experiment.rewards.weights:
-        closed = _closed_windows(state, name)
-        outages = list(_outages(closed, name))
-        if not outages or (silent := outages[-1])[-1] is not closed[-1]:
-            continue
-        code = "part_stopped"
-        if len(silent) == len(closed):
-            is_misnamed = any(join.lines("metrics_unnamed") for join in silent)
-            code = "part_misnamed" if is_misnamed else "part_never_seen"
-        messages = [Message.of(code, metric=name, rows=sum(join.rows for join in silent))]
-        yield Finding(
-            kind="missing_part", level="warning", messages=messages, since=silent[0].start, subject=name
-        )
+        if outage := current_outage(_closed_windows(state, name), name):
+            rows, since = sum(join.rows for join in outage.joins), outage.joins[0].start
+            messages = [Message.of(f"part_{outage.cause}", metric=name, rows=rows)]
+            yield Finding(kind="missing_part", level="warning", messages=messages, since=since, subject=name)
 
 
 def _closed_windows(state: State, name: str) -> list[Join]:
-    return [
-        join for join in windows_with_rows(state, ALL_TIME) if name in join.metrics and not join.failed_checks
-    ]
-
-
-def _outages(closed: Sequence[Join], name: str) -> Iterator[list[Join]]:
-    """Yield the runs of windows that have no line of a part, although many were expected."""
-    runs = [(arrived, list(run)) for arrived, run in groupby(closed, lambda join: has_arrived(join, name))]
-    first = 0
-    for arrived, run in runs:
-        after = first + len(run)
-        neighbours = closed[max(first - USUAL_WINDOWS, 0) : first] or closed[after : after + USUAL_WINDOWS]
-        due = (_lines_due(join, name, neighbours) for join in run)
-        if not arrived and (not neighbours or sum(due) >= MIN_EVENTS):
-            yield run
-        first = after
-
-
-def _lines_due(join: Join, name: str, neighbours: Sequence[Join]) -> float:
-    if join.total and name in join.total.lines_due:
-        return join.total.lines_due[name]
-    return event_rate(neighbours, name) * join.rows
+    return [join for join in joins_with_rows(state) if name in join.metrics and not join.failed_checks]

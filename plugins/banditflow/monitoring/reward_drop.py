@@ -1,18 +1,17 @@
-"""Find falls in reward that are larger than a base rate's swings. docs/monitoring.md states the rules."""
+"""Find drops in reward that are larger than a base rate's swings. docs/monitoring.md states the rules."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
 from banditflow.evaluation.variance import Totals
-from banditflow.store.ledger.join_stats import WindowStats
+from banditflow.monitoring.joins import USUAL_WINDOWS, comparable_joins, reward_totals, stats_of, usable_joins
 from banditflow.store.ledger.records import BASELINE, Join, Level
 from banditflow.store.ledger.state import State
 from banditflow.times import ALL_TIME, EPOCH, Span
 
 Z_THRESHOLD = 3  # standard errors
 POOL_SIZES = (1, 2, 4, 8)  # how many windows are tested together, so that rare clicks add up
-USUAL_WINDOWS = 24
 NEW_NORMAL = 168  # windows, after which a lower reward is the usual one
 MIN_KEPT = 0.8  # a model that keeps less of the plain reward has traded some of it for a part
 _SEASONS = (timedelta(days=1), timedelta(days=7))
@@ -20,7 +19,7 @@ _SEASONS = (timedelta(days=1), timedelta(days=7))
 
 @dataclass
 class Drop:
-    """A fall in reward, with the windows that it has lasted."""
+    """A drop in reward, with the windows that it has lasted."""
 
     start: datetime
     level: Level
@@ -33,12 +32,12 @@ class Drop:
 
     @property
     def model_id(self) -> str | None:
-        """The model that was live when the fall began."""
+        """The model that was live when the drop began."""
         return stats_of(self.windows[0]).model_id
 
 
 def drops(state: State, span: Span = ALL_TIME, *, plain: bool = False) -> list[Drop]:
-    """Return the falls in this span, oldest first. Only the last can still be open.
+    """Return the drops in this span, oldest first. Only the last can still be open.
 
     A reward with parts is judged where they have all closed. The `plain` reward is judged in every window.
     """
@@ -61,14 +60,14 @@ def drops(state: State, span: Span = ALL_TIME, *, plain: bool = False) -> list[D
             drop.over = _has_recovered(drop, seasonal) or len(drop.windows) >= NEW_NORMAL
             if not drop.over:
                 if drop.level == "warning" and (
-                    worse := _detect_drop([*joins, join], [*rewards, totals_of(join)], seasonal)
+                    worse := _detect_drop([*joins, join], [*rewards, adjusted_totals(join)], seasonal)
                 ):
                     drop.level, drop.cause = worse.level, worse.cause
                 continue
             if len(drop.windows) >= NEW_NORMAL:
                 joins, rewards, by_start = [], [], {}
         joins.append(join)
-        rewards.append(totals_of(join))
+        rewards.append(adjusted_totals(join))
         if not drop and (drop := _detect_drop(joins, rewards, seasonal)):
             detected.append(drop)
             del joins[-len(drop.windows) :], rewards[-len(drop.windows) :]
@@ -77,39 +76,24 @@ def drops(state: State, span: Span = ALL_TIME, *, plain: bool = False) -> list[D
     return detected
 
 
-def usable_joins(state: State, span: Span = ALL_TIME) -> list[Join]:
-    """Return each usable join with decisions once, oldest first."""
-    return list({segment.join.id: segment.join for segment in state.usable_with_rows(span)}.values())
-
-
-def comparable_joins(state: State, span: Span = ALL_TIME) -> list[Join]:
-    """Return the usable joins whose whole reward is known, with its parts in their figures."""
-    return [join.in_total() for join in usable_joins(state, span) if join.is_comparable]
-
-
 def chosen_by_hand(state: State, drop: Drop) -> bool:
-    """Return whether the fall began as a forced deploy or a rollback took effect."""
+    """Return whether the drop began as a forced deploy or a rollback took effect."""
     forced = {change.serving.live for change in state.deployments if change.cause in ("force", "rollback")}
     forced = {None if model_id == BASELINE else model_id for model_id in forced}
     before = state.usable_with_rows(Span(start=EPOCH, end=drop.start))[-1].join
     return drop.model_id in forced and stats_of(before).model_id != drop.model_id
 
 
-def totals_of(join: Join) -> Totals:
+def adjusted_totals(join: Join) -> Totals:
     """Return the totals of a join's reward, without what the extra exploration after a drop has cost."""
     if join.watch and join.watch.reward:
         mean, error = join.watch.reward
         return Totals.from_moments(join.rows, mean, join.rows * error**2)
-    return Totals(join.rows, join.reward_sum, join.profile.reward_squares if join.profile else 0)
-
-
-def stats_of(join: Join) -> WindowStats:
-    """Return a join's statistics, or empty ones if it has none."""
-    return join.watch or WindowStats()
+    return reward_totals(join)
 
 
 def _detect_drop(joins: Sequence[Join], rewards: Sequence[Totals], seasonal: Sequence[Totals]) -> Drop | None:
-    """Return a fall that ends with the last join. `seasonal` is the same time a day and a week before."""
+    """Return a drop that ends with the last join. `seasonal` is the same time a day and a week before."""
     for count in (count for count in POOL_SIZES if count < len(rewards)):
         now = Totals.pooled(rewards[-count:])
         before = slice(-count - USUAL_WINDOWS, -count)
@@ -123,13 +107,13 @@ def _detect_drop(joins: Sequence[Join], rewards: Sequence[Totals], seasonal: Seq
         if usual.mean <= floor or _shortfall(now, usual, 0.9, floor) < Z_THRESHOLD:
             continue
         level: Level = "alarm"
-        edge = stats_of(joins[-1]).edge
+        calibration = stats_of(joins[-1]).edge
         if stats_of(joins[-1]).changes:
             cause = "drop_feature"
         elif (
             _shortfall(now, usual, 0.8, floor) >= Z_THRESHOLD
-            and edge
-            and edge[0] + Z_THRESHOLD * edge[1] < 0.25
+            and calibration
+            and calibration[0] + Z_THRESHOLD * calibration[1] < 0.25
         ):
             cause = "drop_ranking"
         elif _shortfall(now, usual, 0.5, floor) >= Z_THRESHOLD:
@@ -170,7 +154,7 @@ def _lowest(candidates: Sequence[Totals]) -> Totals:
 
 def _has_recovered(drop: Drop, seasonal: Sequence[Totals]) -> bool:
     usual = _lowest([drop.usual, *seasonal])
-    pools = (Totals.pooled([totals_of(join) for join in drop.windows[-count:]]) for count in POOL_SIZES)
+    pools = (Totals.pooled([adjusted_totals(join) for join in drop.windows[-count:]]) for count in POOL_SIZES)
     return any(
         _shortfall(now, usual, drop.back_at, drop.floor) <= 0 and _shortfall(now, usual, 0.5, drop.floor) < -2
         for now in pools

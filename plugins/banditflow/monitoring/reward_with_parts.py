@@ -5,8 +5,7 @@ import math
 import numpy as np
 
 from banditflow.jobs.join.spec import JoinResult, JoinSpec
-from banditflow.monitoring.guardrails import event_rate
-from banditflow.monitoring.reward_drop import USUAL_WINDOWS
+from banditflow.monitoring.outages import usual_rate
 from banditflow.monitoring.window_stats import WindowSample
 from banditflow.store.ledger.join_stats import Total, WindowStats
 from banditflow.store.ledger.profile import RevisionTotals
@@ -43,9 +42,9 @@ def measure_total(
     lines_due = {
         name: rate * result.rows
         for name in silent
-        if (rate := _rate_due(state, sample, spec.window, name)) is not None
+        if (rate := _expected_rate(state, sample, spec.window, name)) is not None
     }
-    # A model cannot be judged by a part that it had not learned, nor to one whose feed may be down.
+    # A model cannot be judged by a part that it had not learned, nor by one whose feed may be down.
     model = state.models.get(plain.model_id or "")
     is_comparable = (
         weights == wanted
@@ -64,7 +63,7 @@ def measure_total(
     )
 
 
-def _rate_due(state: State, sample: WindowSample, window: Span, name: str) -> float | None:
+def _expected_rate(state: State, sample: WindowSample, window: Span, name: str) -> float | None:
     """Return how many lines of a part a decision should have had, or None if there has been no line so far.
 
     That depends on the models that served, which may avoid the actions that earn the part.
@@ -76,7 +75,6 @@ def _rate_due(state: State, sample: WindowSample, window: Span, name: str) -> fl
         earlier.pop()
     if not earlier:
         return None
-    joins = [old.join for old in earlier[-USUAL_WINDOWS:]]
-    rate = min(event_rate(joins[first:], name) for first in range(len(joins)))
+    rate = usual_rate([old.join for old in earlier], name)
     kept = sample.share_kept(source_of(earlier[-1]).row_range().with_weights({PLAIN: 0, name: 1}))
     return rate if kept is None else rate * kept

@@ -9,11 +9,12 @@ import numpy as np
 import pyarrow.compute as pc
 from pydantic_core import from_json
 
-from banditflow.evaluation.variance import moments, variance_of_groups
-from banditflow.features.arrays import Floats
+from banditflow.evaluation.variance import mean_and_error, moments, variance_of_groups
+from banditflow.features.arrays import Floats, Indices
 from banditflow.learners.policy import ModelPolicy
-from banditflow.learners.share_limits import evenly
+from banditflow.learners.share_limits import Limits, evenly
 from banditflow.monitoring.feature_drift import input_changes
+from banditflow.monitoring.lift.uniform import slate_weights
 from banditflow.runtime import cached_property
 from banditflow.store.ledger.join_stats import InputChange, WindowStats
 from banditflow.store.ledger.records import BASELINE, Model
@@ -67,32 +68,25 @@ class WindowSample:
         menu_sizes = np.array([len(from_json(menu)) for menu in menus.to_pylist()])
         menu_sizes = menu_sizes[pc.index_in(rows.table["actions"], menus).to_numpy()]
         reward, counts, groups = rows.numbers("reward"), rows.counts, rows.groups
-        weights = _uniform_weights(rows, menu_sizes)
-        if limits := self._store.experiment.max_share:
-            examples = rows.examples()
-            uniform = evenly(examples.contexts, limits)
-            weights = uniform[np.arange(len(rows)), examples.chosen] / examples.probability
+        weights = _uniform_weights(rows, menu_sizes, self._store.experiment.max_share)
         shares = {revision: serving.explore for revision, serving in self.served.items()}
         explore = np.array([shares.get(revision, 0) for revision in rows.table["revision"].to_pylist()])
         uniform_counts = counts * weights
-        matches = uniform_counts * (rows.numbers("rewards") > 0)
         # Count no rows if the weights average well below 1: the rare rows that explore are then missing.
         is_covered = np.average(weights, weights=counts) > 0.7
         effective_rows = uniform_counts.sum() ** 2 / (uniform_counts @ uniform_counts) if is_covered else 0
         if between_groups := variance_of_groups(reward, uniform_counts, groups):  # they are worth fewer rows
             effective_rows /= 1 + effective_rows * between_groups / moments(reward, uniform_counts)[1]
-        match_variance = matches @ matches / counts.sum() ** 2 + variance_of_groups(
-            matches / counts, counts, groups
-        )
+        model_counts = counts * (1 - explore * weights) / (1 - explore)  # as if nothing had explored
         stats = WindowStats(
             explore=np.average(explore, weights=counts),
-            reward=_mean_and_error(reward, counts * (1 - explore * weights) / (1 - explore), groups)
-            if explore.any()
+            reward=mean_and_error(reward, model_counts, groups)
+            if explore.any() and model_counts.sum() > 0
             else None,
             uniform=(np.average(reward, weights=uniform_counts), effective_rows),
             menu_size=np.average(menu_sizes, weights=counts),
             while_paying=while_paying(reward, rows.numbers("rewards"), counts),
-            uniform_matches=(matches.sum() / counts.sum(), match_variance**0.5),
+            uniform_matches=mean_and_error(weights * (rows.numbers("rewards") > 0), counts, groups),
         )
         model_id = self._commonest("model_id")
         if (serving := self.served.get(self._commonest("revision"))) and model_id in serving.shares:
@@ -162,22 +156,15 @@ class WindowSample:
         return input_changes(before, self.subsample(COMPARED_ROWS).examples().contexts, self.load(model.id))
 
 
-def _uniform_weights(rows: Rows, sizes: Floats) -> Floats:
+def _uniform_weights(rows: Rows, menu_sizes: Indices, limits: Limits) -> Floats:
     """Return how much likelier each decision would be under the uniform policy."""
-    if not rows.are_slates.any():
-        return 1 / sizes / rows.numbers("action_prob")
-    places = Places.of(rows.table)
-    return np.exp(
-        -np.bincount(places.rows, np.log((sizes[places.rows] - places.places) * places.probability))
-    )
-
-
-def _mean_and_error(values: Floats, weights: Floats, groups: Floats) -> tuple[float, float] | None:
-    if (total := weights.sum()) <= 0:
-        return None
-    mean = weights @ values / total
-    variance = ((weights * (values - mean) / total) ** 2).sum() + variance_of_groups(values, weights, groups)
-    return float(mean), float(variance**0.5)
+    if limits:
+        examples = rows.examples()
+        uniform = evenly(examples.contexts, limits)
+        return uniform[np.arange(len(rows)), examples.chosen] / examples.probability
+    if rows.are_slates.any():
+        return slate_weights(Places.of(rows.table), menu_sizes)
+    return 1 / menu_sizes / rows.numbers("action_prob")
 
 
 def _calibration(rows: Rows, policy: ModelPolicy) -> dict[str, Any]:

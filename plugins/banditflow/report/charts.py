@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from banditflow.evaluation.estimators import Z_95
-from banditflow.evaluation.variance import Totals
 from banditflow.monitoring.deployments import served_changes
+from banditflow.monitoring.joins import reward_totals
 from banditflow.monitoring.summary import ExperimentSummary
 from banditflow.report.names import ActionNames
 from banditflow.store.ledger.profile import DELAY_EDGES
@@ -90,10 +90,7 @@ def _intervals(windows: Sequence[Join]) -> Figure:
     """Return a trace with a bar for each window, which spans the 95% interval of its mean reward."""
     lowest = min((join.reward_range[0] for join in windows), default=0)
     highest = max((join.reward_range[1] for join in windows), default=0)
-    totals = [
-        Totals(join.rows, join.reward_sum, join.profile.reward_squares if join.profile else 0)
-        for join in windows
-    ]
+    totals = list(map(reward_totals, windows))
     lows = [max(total.mean - Z_95 * total.error, lowest) for total in totals]
     highs = [min(total.mean + Z_95 * total.error, highest) for total in totals]
     return {

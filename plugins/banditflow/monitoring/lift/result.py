@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from banditflow.evaluation.estimators import Z_95, Interval
+from banditflow.evaluation.variance import Totals
 from banditflow.formatting import format_number, html_table, pluralize, text_table
 from banditflow.monitoring.lift.accumulate import Against, CumulativeSums, Reason
 from banditflow.monitoring.lift.holdout import ShareCheck
@@ -215,8 +216,8 @@ def _side(decisions: float, reward: float) -> Side | None:
 
 def _holdout_margin(sums: Sums) -> float:
     """Return the half-width that a holdout would give, if each unit made one decision."""
-    spread = max(sums.reward_squares - sums.reward**2 / sums.decisions, 0)
-    return float(Z_95 * (spread * (1 - ADVISED_HOLDOUT) / ADVISED_HOLDOUT) ** 0.5)
+    variance = sums.decisions * Totals(sums.decisions, sums.reward, sums.reward_squares).variance
+    return float(Z_95 * (variance * (1 - ADVISED_HOLDOUT) / ADVISED_HOLDOUT) ** 0.5)
 
 
 def _order(value: str) -> tuple[float, str]:

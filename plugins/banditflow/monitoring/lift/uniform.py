@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 from pydantic_core import from_json
 
 from banditflow.config.experiment import Experiment
+from banditflow.evaluation.estimators import expected_square_weight, untried_part
 from banditflow.features.arrays import Floats, Indices
 from banditflow.learners.base import Contexts
 from banditflow.learners.share_limits import evenly
@@ -50,6 +51,12 @@ def terms_of(rows: WindowRows) -> Terms:
     )
 
 
+def slate_weights(places: Places, menu_sizes: Indices) -> Floats:
+    """Return how much likelier each slate would be if every place were filled uniformly from its menu."""
+    remaining = np.maximum(menu_sizes[places.rows] - places.places, 1)
+    return np.exp(-np.bincount(places.rows, np.log(remaining * places.probability)))
+
+
 def _weights(experiment: Experiment, batch: pa.Table) -> Floats:
     """Return each row's weight, the weight's expected square, and the unsupported probability."""
 
@@ -69,7 +76,10 @@ def _weights(experiment: Experiment, batch: pa.Table) -> Floats:
     square, unsupported = _expected(policies, batch["action_probs"].combine_chunks())
     if "slate" in batch.column_names and batch["slate"].null_count < len(batch):
         places, is_slate = Places.of(batch), batch["slate"].is_valid().to_numpy()
-        weight = np.where(is_slate, _slate_weights(policies, places), weight)
+        items = zip(places.rows.tolist(), places.actions, strict=True)
+        is_possible = np.bincount(places.rows, [action not in policies[row] for row, action in items]) == 0
+        of_slate = is_possible * slate_weights(places, np.array(list(map(len, policies))))
+        weight = np.where(is_slate, of_slate, weight)
         square **= np.bincount(places.rows)  # as if each place were as uneven as the first
         if experiment.catalogue and experiment.catalogue.max_per:
             unsupported[is_slate] = 1  # the logs do not say which items the limit left for each place
@@ -89,13 +99,6 @@ def _expected(policies: list[dict[str, float]], logged: pa.ListArray) -> tuple[F
     for rows in groups.values():
         uniform = np.array(list(policies[rows[0]].values()))
         served = probabilities[starts[rows, None] + np.arange(len(uniform))]
-        square[rows] = (uniform**2 / np.where(served > 0, served, np.inf)).sum(axis=1)
-        unsupported[rows] = (served == 0) @ uniform
+        square[rows] = expected_square_weight(uniform, served)
+        unsupported[rows] = untried_part(uniform, served).sum(axis=1)
     return square, unsupported
-
-
-def _slate_weights(policies: list[dict[str, float]], places: Places) -> Floats:
-    cells = zip(places.rows.tolist(), places.places.tolist(), places.actions, strict=True)
-    chances = [(action in policies[row]) / max(len(policies[row]) - place, 1) for row, place, action in cells]
-    firsts = np.flatnonzero(places.places == 0)
-    return np.asarray(np.multiply.reduceat(np.array(chances) / places.probability, firsts))

@@ -58,11 +58,12 @@ def task_logs(capsys):
 
 
 @pytest.mark.slow
-def test_an_empty_window_and_an_idle_verdict_skip_what_follows(rig, run, capsys):
-    assert green(run(last_hours=1)) == {"wait_for_window", "join"}
+def test_an_empty_window_and_an_idle_verdict_skip_what_follows_but_still_prune(rig, run, capsys):
+    rig.configure(retention="3650d")
+    assert green(run(last_hours=1)) == {"wait_for_window", "join", "prune"}
     rig.serve(0)
     assert "deploy" in green(run(1, start=START.isoformat()))
-    assert green(run(1.5)) == {"wait_for_window", "join", "train", "evaluate"}
+    assert green(run(1.5)) == {"wait_for_window", "join", "train", "evaluate", "prune"}
     assert "job_url" not in capsys.readouterr().out  # as in an error about a missing XCom
     with create_session() as session:
         links = session.scalars(select(XComModel.value).filter_by(dag_id=rig.folder.name, key="result_url"))

@@ -1,7 +1,7 @@
 """What tasks read and write: as Assets for Airflow, and as datasets with addresses for OpenLineage.
 
 An Asset has a name and no URI. With one, parsing a DAG would import boto3, and a user's own Asset for the
-same place would be in conflict with it, which fails the tasks of both.
+same location would be in conflict with it, which fails the tasks of both.
 """
 
 from collections.abc import Iterable
@@ -31,29 +31,27 @@ def openlineage_of(
         OperatorLineage,
     )
 
-    inputs = [place for kind in read for place in _places(experiment, kind)]
-    outputs = [_places(experiment, kind)[0] for kind in written]  # logs are written to their first place
+    inputs = [location for kind in read for location in _locations(experiment, kind)]
+    outputs = [_locations(experiment, kind)[0] for kind in written]  # logs go to their first location
     lineage = OperatorLineage(
-        inputs=[Dataset(*_namespace_and_name(place)) for place in dict.fromkeys(inputs)],
-        outputs=[Dataset(*_namespace_and_name(place)) for place in outputs],
+        inputs=[Dataset(*_namespace_and_name(location)) for location in dict.fromkeys(inputs)],
+        outputs=[Dataset(*_namespace_and_name(location)) for location in outputs],
     )
     ExtractorManager().extract_inlets_and_outlets(lineage, task)
     return lineage
 
 
-def _places(experiment: Experiment, kind: AssetKind) -> list[str]:
+def _locations(experiment: Experiment, kind: AssetKind) -> list[str]:
     if kind not in ("decisions", "rewards"):
         return [f"{experiment.store}/{'ledger' if kind == 'serving' else kind}"]
-    sources = getattr(experiment.logs, kind)
-    places = [source for source in sources if isinstance(source, str)]
-    query_rows = [f"{experiment.store}/{QUERIES}"] if len(places) < len(sources) else []
-    return (places or [f"{experiment.store}/{kind}"]) + query_rows
+    query_rows = [f"{experiment.store}/{QUERIES}"] if experiment.logs.queries(kind) else []
+    return (experiment.logs.locations(kind) or [f"{experiment.store}/{kind}"]) + query_rows
 
 
-def _namespace_and_name(place: str) -> tuple[str, str]:
-    """Name a place as OpenLineage's conventions do, so that it is the dataset that other jobs name."""
-    if "://" not in place:
-        return "file", place
-    scheme, _, path = place.partition("://")
+def _namespace_and_name(location: str) -> tuple[str, str]:
+    """Name a location as OpenLineage's conventions do, so that it is the dataset that other jobs name."""
+    if "://" not in location:
+        return "file", location
+    scheme, _, path = location.partition("://")
     bucket, _, key = path.partition("/")
     return f"{scheme}://{bucket}", key or "/"

@@ -30,7 +30,7 @@ from banditflow.airflow.operators.steps import (
 from banditflow.airflow.operators.trials import trial_tasks
 from banditflow.airflow.sensors import ModelLiveSensor, RewardWindowSensor
 from banditflow.config.experiment import Config, Experiment, name_in, setting_in, windows_of
-from banditflow.config.loading import experiment_files
+from banditflow.config.loading import experiment_files, require_unique
 from banditflow.errors import ConfigError
 from banditflow.storage.digests import digest
 
@@ -121,26 +121,24 @@ def continual_learning_dags(
     :param on_alert: An Airflow notifier, or a list, to call for each alert.
     :param dag_options: They go to each `DAG`, and win over the defaults.
     """
-    dags: dict[str, tuple[Path, DAG]] = {}
+    dags: list[DAG] = []
+    paths_by_name: dict[str, Path] = {}
     faults: dict[Path, str] = {}
-    for path in experiment_files(resolve_from_dag_file(folder)):
+    for path in experiment_files(resolve_from_dag_file(folder), may_be_empty=True):
         try:
             file = ExperimentFile(path)
-            name = file.experiment.name
-            if name in dags:
-                raise ConfigError(
-                    f"{path}: name is {name!r}, as in {dags[name][0]}. Give it a name of its own."
-                )
-            dags[name] = path, _build_dag(file, file.experiment, on_alert, dag_options)
+            require_unique(path, "name", file.experiment.name, paths_by_name)
+            dags.append(_build_dag(file, file.experiment, on_alert, dag_options))
+            paths_by_name[file.experiment.name] = path
         except ConfigError as error:
             if not is_importing():  # in a script, no DAG would show the error
                 raise
             faults[path] = str(error)
-    taken_ids = set(dags)
+    taken_ids = set(paths_by_name)
     for path, fault in faults.items():
         broken = _broken_dag(path, fault, taken_ids, _DEFAULTS | dag_options)
         taken_ids.add(broken.dag_id)
-    return [dag for _, dag in dags.values()]
+    return dags
 
 
 def _load_config(config: Config) -> tuple[TaskConfig, Experiment]:
@@ -188,7 +186,7 @@ def _add_loop(
     chain(join, monitor)
     for task in (*tasks, monitor):
         if isinstance(task, ExperimentTask):  # a mapped task gets the prefix as an argument
-            task.loop = prefix
+            task.loop_prefix = prefix
             if task is not sensor:  # the Learning tab needs the settings only once
                 task.params.pop(CONFIG_PARAM, None)
         task.weight_rule = WeightRule.ABSOLUTE  # by default a task would add the weights of those after it
@@ -200,10 +198,10 @@ def _add_loop(
 class BrokenFileOperator(ExperimentTask):
     """Fails with the fault of an experiment's file. An import error would stop the folder's other DAGs."""
 
-    about = task_doc(
+    default_doc = task_doc(
         "Stands in for the loop while the experiment's file is broken.",
-        green="never. Once the file is mended, the loop's tasks come back.",
-        red="its log says what to mend. Nothing is joined or learned meanwhile.",
+        green="never. Once the file is fixed, the loop's tasks come back.",
+        red="its log says what to fix. Nothing is joined or learned meanwhile.",
     )
 
     def __init__(self, *, name: str, fault: str, **kwargs: Any) -> None:

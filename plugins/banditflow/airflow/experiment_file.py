@@ -108,9 +108,9 @@ def _without_free_text(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings without free text, such as a learner's options or a query. Airflow shows them."""
     kept = {key: value for key, value in settings.items() if key not in _FREE_TEXT_SECTIONS}
     logs = kept.pop("logs", None) or {}
-    places = {
+    locations = {
         role: [source for source in as_list(logs[role]) if isinstance(source, str)]
         for role in ("decisions", "rewards")
         if role in logs
     }
-    return kept | ({"logs": logs | places} if logs else {})
+    return kept | ({"logs": logs | locations} if logs else {})

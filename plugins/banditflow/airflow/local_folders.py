@@ -4,13 +4,14 @@ import os
 import re
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 from airflow.sdk import conf
 
 from banditflow.config.experiment import Experiment
 from banditflow.config.loading import COMMIT_FOLDER
 from banditflow.errors import ConfigError
+from banditflow.schema import Role
 
 if TYPE_CHECKING:
     from banditflow.store.store import Store
@@ -20,17 +21,12 @@ _EXECUTOR_CONTAINERS = ("AIRFLOW_IS_K8S_EXECUTOR_POD", "AIRFLOW_IS_EXECUTOR_CONT
 _USE_SHARED = "Give a bucket, such as s3://bucket/prefix, or a folder on a volume that all workers mount."
 
 
-def local_places(experiment: Experiment) -> list[tuple[str, Path]]:
-    """Return the store and the logs that lie in a folder, each with its setting."""
-    logs = [
-        (f"logs.{role}", place)
-        for role in ("decisions", "rewards")
-        for place in getattr(experiment.logs, role)
-    ]
-    places = [("store", experiment.store), *logs]
-    return [
-        (setting, Path(place)) for setting, place in places if isinstance(place, str) and "://" not in place
-    ]
+def local_folders(experiment: Experiment) -> list[tuple[str, Path]]:
+    """Return the folders of the store and the logs, each with its setting. Buckets are left out."""
+    locations = [("store", experiment.store)]
+    for role in get_args(Role):
+        locations += ((f"logs.{role}", location) for location in experiment.logs.locations(role))
+    return [(setting, Path(location)) for setting, location in locations if "://" not in location]
 
 
 def checkouts_around(file: Path) -> list[Path]:
@@ -45,14 +41,14 @@ def checkouts_around(file: Path) -> list[Path]:
     ]
 
 
-def require_outside_checkout(setting: str, place: Path, dag_file: str, bundle: Any = None) -> None:
-    """Raise ConfigError if a place lies in the same checkout as the DAG file."""
+def require_outside_checkout(setting: str, path: Path, dag_file: str, bundle: Any = None) -> None:
+    """Raise ConfigError if a path lies in the same checkout as the DAG file."""
     checkouts = checkouts_around(Path(dag_file))
     if bundle and bundle.supports_versioning:
         checkouts.append(Path(bundle.path).resolve())
-    if any(map(place.is_relative_to, checkouts)):
+    if any(map(path.is_relative_to, checkouts)):
         raise ConfigError(
-            f"{setting} is {place}, inside the DAG bundle's checkout. Each commit gets a new checkout, "
+            f"{setting} is {path}, inside the DAG bundle's checkout. Each commit gets a new checkout, "
             f"and old ones are deleted, so what is written there would be lost. {_USE_SHARED}"
         )
 
@@ -78,17 +74,17 @@ def require_shared_folders(store: "Store", executor: str, *, once: bool) -> None
     known = KnownStore(store)
     if once and known.has_id():
         return
-    for setting, place in local_places(store.experiment):
-        if any(os.path.ismount(folder) for folder in (place, *place.parents[:-1])):
+    for setting, path in local_folders(store.experiment):
+        if any(map(os.path.ismount, (path, *path.parents[:-1]))):
             continue
         if setting == "store" and not accepted_at(store):
             advice = "run `banditflow accept-store` on the experiment there"
-        elif not (place.exists() or place.is_relative_to(store.experiment.store)):
+        elif not (path.exists() or path.is_relative_to(store.experiment.store)):
             advice = "create the folder there"
         else:
             continue
         raise ConfigError(
-            f"{setting} is {place}, on this worker's own disk. Under {executor}, the next task may run "
+            f"{setting} is {path}, on this worker's own disk. Under {executor}, the next task may run "
             f"elsewhere and find it empty. {_USE_SHARED} If all tasks run on one machine that keeps its "
             f"disk, {advice}."
         )

@@ -11,7 +11,7 @@ from banditflow.airflow.form import Form
 from banditflow.airflow.operators.base import WAIT_RETRY_DELAY, ExperimentTask, Summary, task_doc
 from banditflow.airflow.run_plan import RunPlan, describe_run, describe_task, plan_run
 from banditflow.airflow.task_try import TaskTry
-from banditflow.airflow.triggers import ModelLiveTrigger, Server, ask_server
+from banditflow.airflow.triggers import ModelLiveTrigger, ServerSettings, ask_server
 from banditflow.backends.server import server_of
 from banditflow.config.experiment import windows_of
 from banditflow.errors import ConfigError
@@ -47,10 +47,10 @@ class RewardWindowSensor(_Sensor):
     """
 
     template_fields = ("config", "end")
-    about = task_doc(
+    default_doc = task_doc(
         "Works out what this run will do, and waits until its window can get no more rewards.",
         green="the window is closed, or this run needs none. Its first log line gives the plan.",
-        skipped="earlier scheduled runs are still at work. A later run catches up.",
+        skipped="earlier scheduled runs are still running. A later run catches up.",
         deferred="rewards may still arrive. The log says until when.",
         red="the form or the experiment's file is wrong.",
     )
@@ -69,7 +69,7 @@ class RewardWindowSensor(_Sensor):
             if self.limits_runs:
                 _skip_if_too_many_runs(task)
         run, closes_at = self._plan(task)
-        if self.loop is not None and run.form.action != "learn":
+        if self.in_loop and run.form.action != "learn":
             return self._go_to_deploy(task, run)
         if not self.deferrable:
             return super().execute(context)
@@ -97,13 +97,13 @@ class RewardWindowSensor(_Sensor):
     def _go_to_deploy(self, task: TaskTry, run: RunPlan) -> Summary:
         """Skip the tasks before `deploy`, so that a rollback need not wait for each to get a worker."""
         task.instance.xcom_push("run", run.as_json())
-        before_deploy = self.dag.get_task(f"{self.loop}deploy").get_flat_relative_ids(upstream=True)
+        before_deploy = self.dag.get_task(f"{self.loop_prefix}deploy").get_flat_relative_ids(upstream=True)
         between = [other for other in self.get_flat_relatives() if other.task_id in before_deploy]
         return self.succeed_and_skip(task, run.window.model_dump(mode="json"), between)
 
     def _describe(self, task: TaskTry) -> str:
         run, _ = self._plan(task)
-        if self.loop is None:
+        if not self.in_loop:
             return describe_task(run, "wait for rewards", {"end": self.end})
         line = describe_run(run, task.context["dag_run"].conf, has_form=self.reads_form)
         return task.store.numbered(line) if run.form.model_id else line
@@ -137,12 +137,12 @@ class ModelLiveSensor(_Sensor):
     """
 
     template_fields = ("config", "revision")
-    about = task_doc(
+    default_doc = task_doc(
         "Waits until the server answers with what was deployed.",
         green="applications get the new model.",
         skipped="nothing was deployed.",
         deferred="the server has not caught up yet.",
-        red="the change is in the ledger, but the server is away or cannot load it.",
+        red="the change is in the ledger, but the server is down or cannot load it.",
     )
 
     def __init__(
@@ -181,7 +181,7 @@ class ModelLiveSensor(_Sensor):
         self.log.info("%s%s.", detail, "" if live else f"; waiting for revision {revision}")
         return PokeReturnValue(live, {"revision": revision})
 
-    def _target(self, context: Context) -> tuple[Server, str, int]:
+    def _target(self, context: Context) -> tuple[ServerSettings, str, int]:
         """Return the server to ask, and the experiment and revision that it should serve."""
         task = TaskTry(self.config, context)
         aws = task.experiment.aws
@@ -212,6 +212,6 @@ def _skip_if_too_many_runs(task: TaskTry) -> None:
     count = instance.get_dr_count(run.dag_id, logical_dates=starts[1:], states=["running"])
     if count >= MAX_SCHEDULED_RUNS:
         raise AirflowSkipException(
-            f"{count} earlier runs are still at work, so this one does nothing, and a later one catches up. "
+            f"{count} earlier runs are still running, so this one does nothing, and a later one catches up. "
             "If that recurs, see what they wait for, or lengthen the schedule."
         )

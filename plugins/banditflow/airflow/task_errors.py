@@ -35,8 +35,8 @@ def logging_user_errors(method: Callable[..., Any]) -> Callable[..., Any]:
     def wrapped(task: Any, *arguments: Any, **keywords: Any) -> Any:
         try:
             return method(task, *arguments, **keywords)
-        except RetiredError as error:
-            raise AirflowSkipException(str(error)) from None
+        except (AirflowSkipException, RetiredError) as error:
+            raise AirflowSkipException(for_terminal(error)) from None  # with models' numbers, not their ids
         except (BanditflowError, AirflowSensorTimeout) as error:
             if isinstance(error, TaskExit) or task.running_context is None:
                 raise
@@ -73,7 +73,7 @@ def wrap(text: str) -> str:
 
 def _form_values(task: Any) -> dict[str, Any] | None:
     """Return the fields that differ from their defaults, or None if the task follows no form."""
-    if task.loop is None or not task.dag.get_task(f"{task.loop}wait_for_window").reads_form:
+    if not task.in_loop or not task.dag.get_task(f"{task.loop_prefix}wait_for_window").reads_form:
         return None
     params = task.running_context["params"]
     return {

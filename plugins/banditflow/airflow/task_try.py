@@ -8,7 +8,7 @@ from banditflow.airflow.connections import open_store
 from banditflow.airflow.experiment_file import TaskConfig, load_for_task
 from banditflow.airflow.links import RESULT_URL, result_url, set_link
 from banditflow.airflow.local_folders import (
-    local_places,
+    local_folders,
     remote_executor,
     require_outside_checkout,
     require_shared_folders,
@@ -32,10 +32,10 @@ class TaskTry:
         self._state = context["task_state_store"]
         self.experiment, self.folder = load_for_task(config, context["dag"].fileloc)
         show_times_in(self.experiment.timezone)
-        places = local_places(self.experiment)
-        for setting, place in places:
-            self.require_outside_checkout(setting, place)
-        if places and (executor := remote_executor(self.operator)):
+        folders = local_folders(self.experiment)
+        for setting, path in folders:
+            self.require_outside_checkout(setting, path)
+        if folders and (executor := remote_executor(self.operator)):
             require_shared_folders(self.store, executor, once=self.operator.runs_without_store)
 
     @cached_property
@@ -45,10 +45,10 @@ class TaskTry:
         number_models_by(store.numbered)
         return store
 
-    def require_outside_checkout(self, setting: str, place: str | Path) -> None:
-        """Raise ConfigError if this place is in the DAGs' checkout, which the next commit replaces."""
+    def require_outside_checkout(self, setting: str, path: str | Path) -> None:
+        """Raise ConfigError if this path is in the DAGs' checkout, which the next commit replaces."""
         bundle = getattr(self.instance, "bundle_instance", None)  # `dag.test` has none
-        require_outside_checkout(setting, Path(place), self.context["dag"].fileloc, bundle)
+        require_outside_checkout(setting, Path(path), self.context["dag"].fileloc, bundle)
 
     def require_same_store(self, first: str) -> None:
         """Raise ConfigError unless this worker's store is `first`, which an earlier task of the run had."""

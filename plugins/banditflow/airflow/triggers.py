@@ -26,7 +26,7 @@ MAX_POLL_SECONDS = 300
 PAUSE_POLL_SECONDS = 5
 APPROVAL_POLL_SECONDS = 5
 SERVER_TIMEOUT_SECONDS = 10
-Server = dict[str, Any]  # `name`, an address or a SageMaker endpoint; and AWS's `connection` and `region`
+ServerSettings = dict[str, Any]  # `name`, a URL or a SageMaker endpoint; AWS's `connection` and `region`
 
 
 class RemoteJob(BaseModel):
@@ -182,7 +182,6 @@ class ApprovalTrigger(_Trigger):
         return open_portable_store(self.settings)
 
     def _is_withdrawn(self) -> bool:
-
         state = self._store.ledger.state()
         return state.approvals[self.approval_id].current(state.deployments, now()).state == "withdrawn"
 
@@ -191,7 +190,7 @@ class ApprovalTrigger(_Trigger):
 class ModelLiveTrigger(_Trigger):
     """Fires once the server has the revision, or at the deadline, with the server's last answer."""
 
-    server: Server
+    server: ServerSettings
     experiment: str
     revision: int
     deadline: float
@@ -206,7 +205,7 @@ class ModelLiveTrigger(_Trigger):
             await asyncio.sleep(self.poll_seconds)
 
 
-def ask_server(server: Server, experiment: str, revision: int) -> tuple[bool, str]:
+def ask_server(server: ServerSettings, experiment: str, revision: int) -> tuple[bool, str]:
     """Return whether the server has reached a revision, and its answer in words."""
     name = server["name"] if "://" in server["name"] else f"the endpoint {server['name']}"
     session = ConnectionSession(server["connection"], server["region"])

@@ -9,7 +9,7 @@ import typer
 
 from banditflow.cli.common import answer, open_store, table
 from banditflow.config.experiment import name_in
-from banditflow.config.loading import experiment_files
+from banditflow.config.loading import experiment_files, require_unique
 from banditflow.errors import BanditflowError, ConfigError
 from banditflow.formatting import pluralize
 from banditflow.monitoring.condition import check_condition
@@ -19,15 +19,17 @@ from banditflow.report.entries import READER_THREADS, ListEntry
 
 def show_folder(folder: Path, *, as_json: bool, check: bool) -> None:
     """Print the status of each experiment. One that cannot be read does not hide the others."""
-    if not (files := experiment_files(folder)):
-        raise ConfigError(f"{folder} holds no .yaml or .yml file.")
+    files = experiment_files(folder)
+    files_by_name: dict[str, Path] = {}
     entries: list[ListEntry] = []
     statuses: dict[str, dict[str, Any]] = {}
     with ThreadPoolExecutor(READER_THREADS) as pool:
         for file, (entry, status) in zip(files, pool.map(_read, files), strict=True):
-            if first := statuses.get(entry.name):
-                error = f"{file}: name is {entry.name!r}, as in {first['file']}. Rename one of them."
-                entry, status = _broken(file, error)
+            try:
+                require_unique(file, "name", entry.name, files_by_name)
+                files_by_name[entry.name] = file
+            except ConfigError as error:
+                entry, status = _broken(file, str(error))
                 entry = replace(entry, name=str(file))
             entries.append(entry)
             statuses[entry.name] = status | {"file": str(file)}

@@ -9,7 +9,7 @@ import typer
 
 from banditflow.cli.common import Json, answer
 from banditflow.config.experiment import Experiment, trial_configs
-from banditflow.config.loading import experiment_files
+from banditflow.config.loading import experiment_files, require_unique
 from banditflow.config.logs import Query, log_sql
 from banditflow.errors import BanditflowError, ConfigError
 from banditflow.formatting import pluralize
@@ -25,10 +25,14 @@ def validate(
     """Check files, their learners and their local catalogues. It reads no store, and needs no credentials."""
     valid: dict[Path, Experiment] = {}
     faults: dict[Path, str] = {}
-    for path in _files(paths):
+    files: list[Path] = []
+    for path in paths:
         try:
-            if path.is_dir():
-                raise ConfigError(f"{path} holds no .yaml or .yml file.")
+            files += experiment_files(path) if path.is_dir() else [path]
+        except ConfigError as error:
+            faults[path] = str(error)
+    for path in {file.absolute(): file for file in files}.values():  # each once
+        try:
             experiment = Experiment.load(path)
             _require_distinct(path, experiment, valid)
             _require_usable(path, experiment)
@@ -52,26 +56,17 @@ def content_checks(
     yield "learner", partial(_check_learners, experiment)
     if experiment.catalogue and (session or "://" not in experiment.catalogue.file):
         yield "catalogue", partial(_check_catalogue, experiment, session)
-    for source in (*experiment.logs.decisions, *experiment.logs.rewards):
-        if isinstance(source, Query) and source.file:
-            yield "query", partial(_check_query, source)
-
-
-def _files(paths: list[Path]) -> list[Path]:
-    """List each file once. A folder without any is listed itself, so that it is reported."""
-    files = [file for path in paths for file in (path.is_dir() and experiment_files(path)) or [path]]
-    return list({file.absolute(): file for file in files}.values())
+    for query in (*experiment.logs.queries("decisions"), *experiment.logs.queries("rewards")):
+        if query.file:
+            yield "query", partial(_check_query, query)
 
 
 def _require_distinct(path: Path, experiment: Experiment, others: dict[Path, Experiment]) -> None:
     """Refuse a repeated name or store. Another folder may be another Airflow's, and may repeat a name."""
-    for other_path, other in others.items():
-        if other.name == experiment.name and other_path.parent.samefile(path.parent):
-            raise ConfigError(
-                f"{path}: name is {other.name!r}, as in {other_path}. Give it a name of its own."
-            )
-        if other.name != experiment.name and other.store == experiment.store:
-            raise ConfigError(f"{path}: store is {other.store}, as in {other_path}. Give it one of its own.")
+    names = {other.name: file for file, other in others.items() if file.parent.samefile(path.parent)}
+    require_unique(path, "name", experiment.name, names)
+    stores = {other.store: file for file, other in others.items() if other.name != experiment.name}
+    require_unique(path, "store", experiment.store, stores)
 
 
 def _require_usable(path: Path, experiment: Experiment) -> None:

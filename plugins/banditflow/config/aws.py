@@ -42,7 +42,7 @@ InstanceType = Annotated[
     str, _matching(r"ml\.[a-z0-9-]+\.[a-z0-9]+", "give an instance type like ml.m5.large")
 ]
 Image = Annotated[str, _matching(r"\S{1,255}", "give the address of the runtime image in ECR")]
-Role = Annotated[
+RoleArn = Annotated[
     str,
     _matching(r"arn:aws[a-z-]*:iam::\d{12}:role/[\w+=,.@/-]+", "give the ARN of an IAM role, not its name"),
 ]
@@ -100,7 +100,7 @@ class Endpoint(Section):
     """The server runs one worker for each core."""
     instances: int = Field(1, ge=1)
     """How many machines serve."""
-    role: Role | None = None
+    role: RoleArn | None = None
     """By default, `aws.role`."""
     take_over: bool = False
     """Allows updating an endpoint that does not serve this store."""
@@ -147,7 +147,7 @@ class Aws(Section):
     """How often a remote job is asked about."""
     image: Image | None = None
     """The runtime image, for jobs and the endpoint."""
-    role: Role | None = None
+    role: RoleArn | None = None
     """The ARN of the role that SageMaker runs under."""
     vpc: Vpc | None = None
     """The network of jobs and the endpoint."""

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, StrictInt
 
-from banditflow.config.section import Place, Section
+from banditflow.config.section import LocationText, Section
 
 MAX_CONDITION, MAX_LIMITED_COLUMNS = 10_000, 4
 
@@ -14,7 +14,7 @@ class CatalogueConfig(Section):
 
     _main_key = "file"
 
-    file: Place
+    file: LocationText
     """The table, with a column `id` and the items' features."""
     where: str | None = Field(None, min_length=1, max_length=MAX_CONDITION)
     """A SQL condition on the table's columns, such as `stock > 0`. Only items that meet it are chosen."""

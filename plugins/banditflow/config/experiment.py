@@ -18,7 +18,7 @@ from banditflow.config.loading import read_yaml
 from banditflow.config.logs import JoinConfig, LogsConfig
 from banditflow.config.monitor import MAX_GUARDRAILS, Guardrails, MonitorConfig
 from banditflow.config.rewards import Rewards
-from banditflow.config.section import SWITCH, Place, Section, explain, nearest
+from banditflow.config.section import SWITCH, LocationText, Section, explain, nearest
 from banditflow.config.serving import Baseline, ServingConfig
 from banditflow.config.sticky import Sticky
 from banditflow.config.trials import Ray, TrialConfig, Trials
@@ -84,7 +84,7 @@ class Experiment(Section):
     """
 
     name: str
-    store: Place
+    store: LocationText
     actions: tuple[int | str, ...] | None = None
     catalogue: CatalogueConfig | None = None
     features: FeatureConfig = FeatureConfig()

@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -70,9 +70,7 @@ def read_yaml(path: Path) -> FileSettings:
         raise ConfigError(f"{path}: {error.strerror}. Give the path of an experiment's YAML file.") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        if (
-            error.context_mark and error.context in _UNCLOSED_BRACKETS
-        ):  # the parser notices that only further on
+        if error.context_mark and error.context in _UNCLOSED_BRACKETS:  # `line` is then a later one
             opened = f"line {error.context_mark.line + 1}: {_UNCLOSED_BRACKETS[error.context]}"
             raise ConfigError(f"{path}, {opened}. Line {line}: {error.problem}.") from None
         advice = "Indent with spaces, and quote values that start with @ or *."
@@ -113,9 +111,18 @@ def _refuse_jinja(text: str, advice: str) -> None:
             )
 
 
-def experiment_files(folder: Path) -> list[Path]:
+def experiment_files(folder: Path, *, may_be_empty: bool = False) -> list[Path]:
     """List the YAML files in a folder."""
     if not folder.is_dir():
         raise ConfigError(f"{folder} is not a folder. Give the one that holds your experiments' YAML files.")
-    files = (path for path in folder.iterdir() if not path.name.startswith("."))
-    return sorted(path for path in files if path.suffix.lower() in (".yaml", ".yml"))
+    visible = (path for path in folder.iterdir() if not path.name.startswith("."))
+    files = sorted(path for path in visible if path.suffix.lower() in (".yaml", ".yml"))
+    if not (files or may_be_empty):
+        raise ConfigError(f"{folder} holds no .yaml or .yml file.")
+    return files
+
+
+def require_unique(path: object, key: str, value: str, others: Mapping[str, object]) -> None:
+    """Raise ConfigError if another experiment has this file's name or store. `others` has files by value."""
+    if value in others:
+        raise ConfigError(f"{path}: {key} is {value!r}, as in {others[value]}. Give each experiment its own.")

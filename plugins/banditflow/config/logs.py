@@ -10,9 +10,9 @@ from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Priv
 
 from banditflow.config.features import FeatureConfig
 from banditflow.config.loading import read_sql
-from banditflow.config.section import Place, Section, as_list, nearest
+from banditflow.config.section import LocationText, Section, as_list, nearest
 from banditflow.errors import ConfigError
-from banditflow.schema import FIELDS
+from banditflow.schema import FIELDS, Role
 from banditflow.times import Duration, Zones
 
 _UNBOUNDED = "bound the rows by time, as in: where at >= :start and at < :end"
@@ -93,8 +93,9 @@ def log_sql(query: Query) -> str:
 
 
 _Source = Annotated[
-    Annotated[Place, Tag("[place]")] | Annotated[Query, AfterValidator(_require_time_bounds), Tag("[query]")],
-    Discriminator(lambda source: "[query]" if isinstance(source, dict | Query) else "[place]"),
+    Annotated[LocationText, Tag("[location]")]
+    | Annotated[Query, AfterValidator(_require_time_bounds), Tag("[query]")],
+    Discriminator(lambda source: "[query]" if isinstance(source, dict | Query) else "[location]"),
 ]
 _Sources = Annotated[tuple[_Source, ...], BeforeValidator(as_list)]
 
@@ -109,6 +110,14 @@ class LogsConfig(Section):
     """As `logs.decisions`. By default, `rewards` in the store."""
     tables: Tables = Tables()
     """How to read log files that are tables with your own column names."""
+
+    def locations(self, role: Role) -> list[str]:
+        """Return the folders and bucket prefixes that are given for the decisions or the rewards."""
+        return [source for source in getattr(self, role) if isinstance(source, str)]
+
+    def queries(self, role: Role) -> list[Query]:
+        """Return the queries that are given for the decisions or the rewards."""
+        return [source for source in getattr(self, role) if isinstance(source, Query)]
 
 
 class JoinConfig(Section):

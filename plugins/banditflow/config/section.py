@@ -40,7 +40,7 @@ def resolve_location(location: str, base: Path) -> str:
     if not location.strip():
         raise ValueError("give a folder, or an address like s3://bucket/prefix")
     if re.search(r"^\$|\$\{|\{\{", location):
-        raise ValueError("this is a placeholder, not a place; an experiment's file fills in only ${NAME}")
+        raise ValueError("this is a placeholder, not a location; an experiment's file fills in only ${NAME}")
     if "://" in location and not location.startswith("file://"):
         if not re.match(r"(s3|gs|az)://[^/@?]+(/|$)", location) or "?sig=" in location or "&sig=" in location:
             raise ValueError("give a folder, or s3://, gs:// or az://bucket/prefix, without credentials")
@@ -88,7 +88,7 @@ def as_list(value: object) -> Sequence[object]:
     return value if isinstance(value, list | tuple) else [value]
 
 
-Place = Annotated[
+LocationText = Annotated[
     str, BeforeValidator(lambda v: str(v) if isinstance(v, Path) else v), AfterValidator(_resolve_from_file)
 ]
 

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field
 
-from banditflow.config.section import Place, Section
+from banditflow.config.section import LocationText, Section
 from banditflow.times import Duration
 
 
@@ -32,7 +32,7 @@ class ServingConfig(Section):
     """Where the server listens. With it, the DAG waits until a deploy is being served."""
     flush: Duration = timedelta(seconds=5)
     """How often the server ships its log lines; never longer than half the grace."""
-    spool: Place | None = None
+    spool: LocationText | None = None
     """A local folder outside the store, for unshipped lines and the last good model. By default one in
     `BANDITFLOW_SPOOLS`, or else in `~/.banditflow/spool`."""
     spool_mb: int = Field(1024, ge=1)

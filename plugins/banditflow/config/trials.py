@@ -160,10 +160,10 @@ class Trials(Section):
 
 def _require_addresses(runtime_env: dict[str, JsonValue]) -> dict[str, JsonValue]:
     for key in ("working_dir", "py_modules"):
-        for place in as_list(runtime_env.get(key) or ()):
-            if "://" not in str(place):
+        for address in as_list(runtime_env.get(key) or ()):
+            if "://" not in str(address):
                 raise SectionError(
-                    f"{key} has the path {place!r}, but Ray's HTTP API uploads nothing. "
+                    f"{key} has the path {address!r}, but Ray's HTTP API uploads nothing. "
                     "Give the address of a zip file, such as s3://bucket/code.zip"
                 )
     if not isinstance(runtime_env.get("env_vars", {}), dict):

@@ -46,17 +46,12 @@ class LogLocations:
         table_settings = getattr(logs.tables, role), role == "decisions" and logs.tables.features
         return {
             f"{QUERIES}/{role}-{digest([source.model_dump(), table_settings])}": source
-            for source in getattr(logs, role)
-            if isinstance(source, Query)
+            for source in logs.queries(role)
         }
 
     def _names(self, role: Role) -> tuple[str, ...]:
         """Return the names of a role's locations. Queries come last, since a server writes to the first."""
-        names = [
-            self._store.name_of(source)
-            for source in getattr(self.experiment.logs, role)
-            if isinstance(source, str)
-        ]
+        names = list(map(self._store.name_of, self.experiment.logs.locations(role)))
         return *(names or [role]), *self.queries(role)
 
     @property

@@ -17,6 +17,7 @@ import uvicorn
 
 from banditflow.client import token_from_environment
 from banditflow.config.experiment import setting_in
+from banditflow.config.loading import experiment_files
 from banditflow.config.serving import ServingConfig
 from banditflow.errors import ConfigError
 from banditflow.formatting import log_to_terminal
@@ -75,9 +76,7 @@ def create_app() -> OneFile | SeveralFiles:
 def _require_files(configs: Sequence[Path]) -> list[Path]:
     if missing := next((path for path in configs if not path.exists()), None):
         raise ConfigError(f"{missing} does not exist. Give experiments' YAML files, or a folder of them.")
-    if not (files := files_in(configs)):
-        raise ConfigError(f"{configs[0]} holds no .yaml or .yml file.")
-    return files
+    return files_in(configs) or experiment_files(configs[0])  # which refuses an empty folder
 
 
 def _agreed_port(files: Iterable[Path]) -> int:

@@ -13,8 +13,7 @@ from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
 from banditflow.config.experiment import Experiment, name_in
-from banditflow.config.loading import experiment_files
-from banditflow.errors import ConfigError
+from banditflow.config.loading import experiment_files, require_unique
 from banditflow.serving.access import Access
 from banditflow.serving.app import Server, lifespan, refusal
 from banditflow.serving.background import PeriodicTask
@@ -138,12 +137,10 @@ class SeveralFiles:
 
     def _open(self, file: _Reloader, experiment: Experiment) -> Server:
         with self._lock:
-            for owner, other in self._claims.items():
-                for key in ("name", "store"):
-                    if owner is not file and (value := getattr(experiment, key)) == getattr(other, key):
-                        raise ConfigError(
-                            f"{key} is {value}, as in {owner.path}. Each experiment needs its own."
-                        )
+            others = {owner: other for owner, other in self._claims.items() if owner is not file}
+            for key in ("name", "store"):
+                paths = {getattr(other, key): owner.path for owner, other in others.items()}
+                require_unique(file.path, key, getattr(experiment, key), paths)
             self._claims[file] = experiment
         try:
             return Server(Store(experiment), self._access, Metrics(self._registry, experiment.name))
@@ -160,7 +157,7 @@ def files_in(configs: Sequence[Path]) -> list[Path]:
     files: list[Path] = []
     for path in configs:
         if path.is_dir() or (not path.exists() and path.suffix.lower() not in (".yaml", ".yml")):
-            files += experiment_files(path)
+            files += experiment_files(path, may_be_empty=True)
         elif path.exists() or not path.parent.is_dir():  # a whole folder that is gone may be a lost mount
             files.append(path)
     return list(dict.fromkeys(files))

@@ -26,7 +26,7 @@ class ApproveDeployOperator(ExperimentTask, ApprovalOperator):
     """Asks a person under Required Actions, and records the question and its answer in the ledger."""
 
     template_fields = tuple(ApprovalOperator.template_fields)
-    about = task_doc(
+    default_doc = task_doc(
         "Asks a person whether to apply the proposal. No answer in time is a no.",
         green="the proposal was answered or withdrawn, or there is none. `deploy` applies only a yes.",
         skipped="nothing is proposed, or this run does not deploy.",
@@ -143,7 +143,6 @@ class ApproveDeployOperator(ExperimentTask, ApprovalOperator):
 
     def _conclude(self, task: TaskTry, approval: Approval) -> Any:
         """Log the outcome. Anything but a yes ends this task here, with no result for `deploy`."""
-
         task.log(approval.sentence)
         if approval.state != "approved":
             return self.skip(task.instance, self.downstream_list)

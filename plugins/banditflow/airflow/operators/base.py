@@ -68,15 +68,13 @@ class ExperimentTask(BaseOperator, SkipMixin):
     """
 
     template_fields: Sequence[str] = ("config",)
-    about: ClassVar[str]  # its default `doc_md`
+    default_doc: ClassVar[str]
     reads: ClassVar[tuple[AssetKind, ...]] = ()  # its inlets
     writes: ClassVar[AssetKind | None] = None  # its outlet, which has an event only after `report_change`
     has_written = False
     running_context: Context | None = None  # set once Airflow runs the task
-    runs_without_store = (
-        False  # true for the sensor and the monitor, so that a lost store still gives an alert
-    )
-    loop: str | None = None  # the prefix of the loop's task ids; None for a task that stands alone
+    runs_without_store = False  # true for the sensor and the monitor, so that a lost store gives an alert
+    loop_prefix: str | None = None  # of the loop's task ids; None for a task that stands alone
     resumed_try = False  # true after deferring, when this try has already logged what it will do
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -100,7 +98,7 @@ class ExperimentTask(BaseOperator, SkipMixin):
             retry_delay=retry_delay,
             retry_policy=retry_policy,
             multiple_outputs=multiple_outputs,
-            doc_md=doc_md or self.about,
+            doc_md=doc_md or self.default_doc,
             **kwargs,
         )
         self.config, experiment = read_while_parsing(config)
@@ -111,6 +109,11 @@ class ExperimentTask(BaseOperator, SkipMixin):
             if self.writes:
                 self._outlet = asset_of(experiment.name, self.writes)
                 self.outlets = _with_assets(self.outlets, [self._outlet])
+
+    @property
+    def in_loop(self) -> bool:
+        """Whether this task is part of a loop that one of the builders made."""
+        return self.loop_prefix is not None
 
     def pre_execute(self, context: Any) -> None:
         """Remove the outlet until `report_change`, or Airflow would update it whenever the task succeeds."""
@@ -136,7 +139,9 @@ class ExperimentTask(BaseOperator, SkipMixin):
 
     def pull(self, context: Any, task_id: str, key: str = "return_value") -> Any:
         """Return an XCom of another task in the same loop; None outside a loop."""
-        return None if self.loop is None else context["ti"].xcom_pull(task_ids=self.loop + task_id, key=key)
+        if self.loop_prefix is None:
+            return None
+        return context["ti"].xcom_pull(task_ids=self.loop_prefix + task_id, key=key)
 
     def planned_run(self, context: Any, stage: Stage) -> RunPlan:
         """Return the plan that the loop's sensor made. Skip this task if the plan leaves out `stage`."""
@@ -178,18 +183,13 @@ class StepOperator(ExperimentTask):
         from banditflow.airflow.task_runner import TaskRunner
 
         runner = TaskRunner(self.config, context)
-        run = self._plan_standalone(runner) if self.loop is None else self.planned_run(context, self.stage)
+        run = self.planned_run(context, self.stage) if self.in_loop else self._plan_standalone(runner)
         if run.store:
             runner.require_same_store(run.store)
-        store = runner.store
-        if self.stage != "deploy" and store.ledger.state().retirement:  # a deploy may be there to unfreeze
+        if self.stage != "deploy" and runner.store.ledger.state().retirement:  # a deploy may unfreeze
             runner.release_job()
             raise AirflowSkipException(f"{runner.experiment.name} is retired.")
-        try:
-            return self._run_step(runner, run)
-        except (BanditflowError, AirflowSkipException) as error:
-            error.args = (store.numbered(error),)  # show models by number, not by id
-            raise
+        return self._run_step(runner, run)
 
     def execute_complete(self, context: Context, event: Any = None) -> Summary:
         """Resume by starting over. Task state holds the specs and the job, so nothing is done twice."""
@@ -212,12 +212,12 @@ class StepOperator(ExperimentTask):
         form_defaults: Sequence[str],
         form_only: Sequence[str] = (),
     ) -> _Arguments:
-        """Check this task's arguments. In the loop, the form fills in those `form_defaults` that are not set.
+        """Check this task's arguments. In the loop, the run's form supplies some of them.
 
-        It also decides all that is `form_only`, whatever the DAG's `default_args` say.
+        Those in `form_defaults` come from the form unless the task sets them; those in `form_only` always do.
         """
         values = {name: getattr(self, name) for name in model.model_fields if name in self.template_fields}
-        if self.loop is not None:
+        if self.in_loop:
             values |= {name: values[name] or getattr(run.form, name) for name in form_defaults}
             values |= {name: getattr(run.form, name) for name in form_only}
         return model.from_text(values, f"The arguments of {self.task_id}")
@@ -237,15 +237,14 @@ class StepOperator(ExperimentTask):
         """Succeed, and skip the tasks that need this one's result. A user's clean-up task still runs."""
         task.log(why)
         following = [other for other in self.get_flat_relatives(upstream=False) if self._is_needed_by(other)]
-        if self.loop is not None and task.experiment.aws.endpoint:
+        if self.in_loop and task.experiment.aws.endpoint:
             # `deploy` also creates the endpoint, and without an endpoint no data would ever come.
-            still_needed = (f"{self.loop}deploy", f"{self.loop}wait_until_live")
+            still_needed = (f"{self.loop_prefix}deploy", f"{self.loop_prefix}wait_until_live")
             following = [other for other in following if other.task_id not in still_needed]
         return self.succeed_and_skip(task, summary, following)
 
     def _is_needed_by(self, other: Any) -> bool:
         """Return whether a downstream task has nothing to do without this task's result."""
-        in_same_loop = self.loop is not None and getattr(other, "loop", None) == self.loop
-        if in_same_loop and other.task_id != f"{self.loop}monitor":
-            return True
+        if self.loop_prefix is not None and getattr(other, "loop_prefix", None) == self.loop_prefix:
+            return other.task_id.removeprefix(self.loop_prefix) not in ("monitor", "prune")
         return other.task_id in self.downstream_task_ids and other.trigger_rule == TriggerRule.ALL_SUCCESS

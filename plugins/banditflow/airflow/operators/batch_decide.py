@@ -114,7 +114,7 @@ class BatchDecideOperator(BatchTask):
     """
 
     reads, writes = ("serving",), "decisions"
-    about = task_doc(
+    default_doc = task_doc(
         "Chooses an action for each row of a table, and logs each decision once.",
         green="the decisions are logged and written.",
         skipped="its query has no rows.",

@@ -106,7 +106,7 @@ class SplitBatchOperator(BatchTask):
     """Reads and checks the contexts once, and stores them in partitions."""
 
     reads = ("serving",)
-    about = task_doc(
+    default_doc = task_doc(
         "Checks the contexts, stores them in partitions, and fixes the models that all shards use.",
         green="the partitions are stored, or the batch was decided before.",
         skipped="its query has no rows.",
@@ -165,7 +165,7 @@ class _ShardTask(_AfterSplitTask):
 class ScoreShardOperator(_ShardTask):
     """Scores one shard's rows, under `max_share`."""
 
-    about = task_doc(
+    default_doc = task_doc(
         "Under max_share, works out the probabilities of one shard's rows.",
         green="they are stored, or the experiment has no max_share.",
         red="a row cannot be used. The log names it.",
@@ -180,7 +180,7 @@ class ScoreShardOperator(_ShardTask):
 class DrawBatchOperator(_AfterSplitTask):
     """Draws the limited actions over all shards together."""
 
-    about = task_doc(
+    default_doc = task_doc(
         "Under max_share, draws which rows of the whole batch get a limited action.",
         green="the draw is stored, or the experiment has no max_share.",
         red="these rows cannot keep to the limit.",
@@ -197,7 +197,7 @@ class DrawBatchOperator(_AfterSplitTask):
 class DecideShardOperator(_ShardTask):
     """Decides one shard's rows."""
 
-    about = task_doc(
+    default_doc = task_doc(
         "Chooses an action for each row of one shard. A retry goes on where the last try stopped.",
         green="the decisions are stored. None is written or logged yet.",
         red="a row cannot be used. The log names it.",
@@ -212,7 +212,7 @@ class DecideShardOperator(_ShardTask):
 class WriteBatchOperator(BatchTask):
     """Publishes the decisions of all shards as one batch, and writes its output."""
 
-    about = task_doc(
+    default_doc = task_doc(
         "Makes the shards' decisions one batch, and writes the output file or table.",
         green="the output is whole.",
         red="the output cannot be written. Nothing is logged yet.",
@@ -239,7 +239,7 @@ class WriteBatchOperator(BatchTask):
 class LogShardOperator(_ShardTask):
     """Logs one shard's decisions."""
 
-    about = task_doc(
+    default_doc = task_doc(
         "Writes one shard's decisions to the logs, and deletes its working files.",
         green="they are logged.",
         red="the logs cannot be written. The output is, so clear this task until it is green.",
@@ -256,7 +256,7 @@ class FinishBatchOperator(_AfterSplitTask):
     """Marks the batch as logged, and returns the result that BatchDecideOperator would."""
 
     writes = "decisions"
-    about = task_doc(
+    default_doc = task_doc(
         "Marks the batch as logged. Its result is the batch's report.",
         green="all decisions are written and logged.",
         red="the store cannot be written.",

@@ -49,7 +49,7 @@ class JoinRewardsOperator(StepOperator):
     stage = "join"
     reads, writes = ("decisions", "rewards"), "joins"
     template_fields = ("config", *JoinArguments.model_fields)
-    about = task_doc(
+    default_doc = task_doc(
         "Matches each decision to its rewards, and checks the result's health.",
         green="the windows are joined. If they hold no decisions, nothing follows.",
         skipped="this run joins nothing: it rolls back, freezes, excludes or judges a named model.",
@@ -78,13 +78,13 @@ class JoinRewardsOperator(StepOperator):
         )
         options = arguments.join_options(runner.store, runner.folder, run.window, catch_up=run.catch_up)
         if arguments.rewards_location:  # later runs keep reading it
-            place = parse_location(arguments.rewards_location, runner.folder, "rewards_location")
-            runner.require_outside_checkout("rewards_location", place)
+            location = parse_location(arguments.rewards_location, runner.folder, "rewards_location")
+            runner.require_outside_checkout("rewards_location", location)
         length_before = runner.value_at_first_try("ledger_length", runner.store.ledger.state().length)
         summary = join.summarise(joins := join.run(runner.store, options, runner))
         if _has_new_rows(runner, [joined.join for joined in joins], length_before):
             self.report_change(runner.context, summary)
-        if summary["rows"] or (self.loop is not None and run.trains_without_new_rows):
+        if summary["rows"] or (self.in_loop and run.trains_without_new_rows):
             return summary
         why = f"There are no decisions for {options.span} in {runner.store.logs.decisions_label}"
         return self._succeed_and_skip_rest(runner, summary, f"{why}, so nothing follows.")
@@ -106,7 +106,7 @@ class TrainModelOperator(StepOperator):
     :param split: The share of rows to train on, in every window. By default, all but the gate's test rows.
     :param parent: The number or id of the model to continue. By default, the newest that fits.
     :param from_scratch: Whether to train without a parent.
-    :param train_on: Join ids, or places with joined Parquet files, in place of all joined windows.
+    :param train_on: Join ids, or folders of joined Parquet files. By default, all joined windows.
     :param ignore_checks: With `match_rate`, it trains although no decision got a reward.
     :param deferrable: Whether to give up the worker while SageMaker or Ray trains.
     """
@@ -115,7 +115,7 @@ class TrainModelOperator(StepOperator):
     reads: ClassVar[tuple[AssetKind, ...]] = ("joins",)
     writes: ClassVar[AssetKind | None] = "models"
     template_fields = ("config", *TrainArguments.model_fields)
-    about = task_doc(
+    default_doc = task_doc(
         "Trains a candidate model. It changes nothing that is served.",
         green="there is a candidate, new or known. If there was no data, nothing follows.",
         skipped="no decisions were joined, or this run does not train.",
@@ -181,7 +181,7 @@ class EvaluateModelOperator(StepOperator):
     stage = "evaluate"
     reads = ("joins", "models")
     template_fields = ("config", "model_id")
-    about = task_doc(
+    default_doc = task_doc(
         "Judges the candidate, and any canary, against the live model, on rows that neither learned from.",
         green="there is a verdict, for or against. If nothing served would change, nothing follows.",
         skipped="there is no candidate, or this run does not evaluate.",
@@ -203,7 +203,7 @@ class EvaluateModelOperator(StepOperator):
             runner.store, model_id, runner, span=run.evidence, asked_for=run.chosen_by_hand
         )
         summary = evaluate.summarise(evaluation)
-        if evaluation.proposal or run.form.force or self.loop is None:
+        if evaluation.proposal or run.form.force or not self.in_loop:
             return summary
         return self._succeed_and_skip_rest(
             runner, summary, "Nothing served would change, so nothing follows."
@@ -226,7 +226,7 @@ class DeployModelOperator(StepOperator):
     stage = "deploy"
     reads, writes = ("models",), "serving"
     template_fields = ("config", "evaluation_id", "model_id", "force", "reason")
-    about = task_doc(
+    default_doc = task_doc(
         "Changes what is served: a promotion, a canary, a rollback or a freeze. It also records exclusions.",
         green="the change is in the ledger, which servers follow. Its log says what was done.",
         skipped="nothing changes. If it got its turn, its log says why.",
@@ -254,7 +254,7 @@ class DeployModelOperator(StepOperator):
     def _run_step(self, runner: TaskRunner, run: RunPlan) -> Summary:
         from banditflow.steps import deploy
 
-        if self.loop is None and run.kind == "backfill" and not self.in_backfills:
+        if not self.in_loop and run.kind == "backfill" and not self.in_backfills:
             raise AirflowSkipException("A backfill deploys only with in_backfills=True.")
         options = self._options(runner, run)
         outcome = deploy.run(runner.store, options, runner.owner)
@@ -291,7 +291,7 @@ class DeployModelOperator(StepOperator):
             options,
             model_id=options.model_id or evaluated.get("model_id"),
             evaluation_id=self.evaluation_id or evaluated.get("evaluation_id"),
-            lacking=None if self.loop is None else self._why_not_deploy(task, bool(evaluated)),
+            lacking=self._why_not_deploy(task, bool(evaluated)) if self.in_loop else None,
             span=run.window,
             rollback_from=options.rollback_from or task.context["dag_run"].run_after,
         )
@@ -314,11 +314,11 @@ class PruneOperator(ExperimentTask):
     """Deletes what is past the experiment's `retention`."""
 
     ui_color = STEP_COLOR
-    about = task_doc(
+    default_doc = task_doc(
         "Deletes logs and joins that are past `retention`, unused models and failed attempts.",
-        green="its log says what went, if anything.",
+        green="its log says what was deleted, if anything.",
         skipped="this run is a backfill, or does not go from join to deploy.",
-        red="the store refused. What is left goes the next time.",
+        red="the store refused a delete. The next run tries again.",
     )
 
     def execute(self, context: Context) -> Summary:
@@ -340,14 +340,14 @@ class MonitorOperator(ExperimentTask):
 
     :param config: An Experiment, or the path of its file, relative to the DAG file.
     :param on_alert: An Airflow notifier, a function of the context, or a list. The context gains `alert`.
-    :param trigger_rule: By default it runs whatever became of the tasks before it.
+    :param trigger_rule: By default it runs however the tasks before it ended.
     :param outlets: Further Assets, beside `banditflow/NAME/alerts`.
     """
 
     ui_color = STEP_COLOR
     reads = ("joins",)
     runs_without_store = True
-    about = task_doc(
+    default_doc = task_doc(
         "Judges whether all is well, and sends an alert when a finding opens or clears.",
         green="it has judged, also if it found an alarm. Its log and the Learning tab say what.",
         skipped="this run is a backfill, or did not start.",
@@ -370,7 +370,7 @@ class MonitorOperator(ExperimentTask):
         from banditflow.steps import monitor
 
         planned = self.pull(context, "wait_for_window", "run")
-        if context["dag_run"].run_type == "backfill" or (self.loop is not None and not planned):
+        if context["dag_run"].run_type == "backfill" or (self.in_loop and not planned):
             raise AirflowSkipException("A backfill is not monitored, nor is a run whose sensor was skipped.")
         run = RunPlan.model_validate(planned) if planned else None
         runner = TaskRunner(self.config, context)

@@ -37,12 +37,12 @@ def trial_tasks(config: TaskConfig, experiment: Experiment, prefix: str) -> list
     mapped = TrialOperator.partial(
         task_id="trial",
         config=config,
-        loop=prefix,
+        loop_prefix=prefix,
         retries=UNLIMITED_RETRIES if -1 in failure_limits else max(failure_limits) + SPARE_RETRIES,
         retry_exponential_backoff=1.5,
         max_retry_delay=timedelta(minutes=10),
-        map_index_template="{{ task.entrant.label }}",
-        doc_md=TrialOperator.about,
+        map_index_template="{{ task.trial_plan.label }}",
+        doc_md=TrialOperator.default_doc,
     ).expand_kwargs(plan.output)
     pick = PickWinnerOperator(
         task_id="pick_winner", config=config, trigger_rule=TriggerRule.ALL_DONE_MIN_ONE_SUCCESS
@@ -54,7 +54,7 @@ class PlanTrialsOperator(TrainModelOperator):
     """Plans a cycle. Its result is the arguments of each mapped trial."""
 
     writes = None
-    about = task_doc(
+    default_doc = task_doc(
         "Chooses the data, and plans a trial for each candidate.",
         green="the trials are planned. If there was no data, nothing follows.",
         skipped="no decisions were joined, or this run does not train.",
@@ -72,14 +72,14 @@ class PlanTrialsOperator(TrainModelOperator):
         runner.instance.xcom_push("cycle", runner.load_state("specs")[0])  # the plan's path in the store
         for trial in cycle.entrants:
             runner.log(f"{trial.label} is {trial.model_id}.")
-        return {"trials": [{"entrant": trial.model_dump()} for trial in cycle.entrants]}
+        return {"trials": [{"trial_plan": trial.model_dump()} for trial in cycle.entrants]}
 
 
 class TrialOperator(StepOperator):
     """Trains one candidate, and defers while its trial is paused."""
 
     stage = "train"
-    about = task_doc(
+    default_doc = task_doc(
         "Trains one candidate. A retry goes on from its latest checkpoint.",
         green="it has a model, or had no new rows.",
         skipped="no trial was planned.",
@@ -87,18 +87,18 @@ class TrialOperator(StepOperator):
         red="this candidate is given up. The others go on.",
     )
 
-    def __init__(self, *, entrant: dict[str, Any], loop: str, **kwargs: Any) -> None:
+    def __init__(self, *, trial_plan: dict[str, Any], loop_prefix: str, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.entrant, self.loop = entrant, loop
+        self.trial_plan, self.loop_prefix = trial_plan, loop_prefix
 
     def _run_step(self, runner: TaskRunner, run: RunPlan) -> Summary:
         from banditflow.steps import train
 
-        trial_id = self.entrant["model_id"]
+        trial_id = self.trial_plan["model_id"]
         runner.link_to(trial_id)
         runner.timeout_fails_trial = True
         try:
-            return {"model_id": train.run_trial(runner.store, self.entrant, runner)}
+            return {"model_id": train.run_trial(runner.store, self.trial_plan, runner)}
         except PausedError as paused:
             runner.release_job()
             runner.log(f"{paused} `banditflow trials CONFIG --resume {trial_id}` lets it go on.")
@@ -118,7 +118,7 @@ class TrialOperator(StepOperator):
 class PickWinnerOperator(TrainModelOperator):
     """Picks the cycle's model that goes on to the gate."""
 
-    about = task_doc(
+    default_doc = task_doc(
         "Picks the candidate with the best estimated reward, on rows that the gate will not use.",
         green="the winner goes on to `evaluate`.",
         skipped="no trial was planned.",

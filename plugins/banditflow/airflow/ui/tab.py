@@ -22,7 +22,7 @@ from pydantic import ValidationError
 
 from banditflow.airflow.connections import open_store
 from banditflow.airflow.experiment_file import CONFIG_PARAM, DagExperiment
-from banditflow.airflow.local_folders import local_places, require_outside_checkout
+from banditflow.airflow.local_folders import local_folders, require_outside_checkout
 from banditflow.airflow.variable_memory import VariableMemory
 from banditflow.config.experiment import Experiment
 from banditflow.config.section import resolve_location
@@ -220,8 +220,8 @@ def _store_of(visible: VisibleExperiment) -> Store:
     if visible.config.fault:
         raise ConfigError(visible.config.fault)
     experiment = Experiment.parse(visible.config.settings, visible.file, {"base": visible.file.parent})
-    for setting, place in local_places(experiment):
-        require_outside_checkout(setting, place, visible.dag_file)
+    for setting, path in local_folders(experiment):
+        require_outside_checkout(setting, path, visible.dag_file)
     store = open_store(experiment)
     store.memory = VariableMemory(store, read_only=True)
     if not visible.file.exists():  # so a missing file says nothing about the workers

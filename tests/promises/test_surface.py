@@ -55,7 +55,7 @@ def test_every_public_argument_is_documented(name):
 def test_only_public_parts_of_airflow_are_imported():
     # These two set up the Airflow that `up` starts, and no user's Airflow imports them.
     paths = Path(banditflow.__file__).parent.rglob("*.py")
-    of_up = ("demo/warm_start.py", "demo/task_logs.py")
+    of_up = ("demo/preloaded_airflow.py", "demo/task_logs.py")
     trees = (ast.parse(path.read_text()) for path in paths if not path.as_posix().endswith(of_up))
     imported = {
         getattr(node, "module", None) or alias.name

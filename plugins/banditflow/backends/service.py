@@ -20,7 +20,7 @@ class PreemptedError(JobError):
 
 
 class UnavailableError(JobError):
-    """The service takes no job just now: it is away, throttling or at its quota."""
+    """The service takes no job just now: it is down, throttling or at its quota."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The commands, with one module for each panel of the help.
+"""The commands, grouped into the panels of the help.
 
 Each command imports what is heavy only when it runs, so that the help is instant.
 """

@@ -33,11 +33,14 @@ def _as_valid_utf8(text: str) -> str:
 
 ConfigPath = Annotated[Path, typer.Argument(metavar="CONFIG", help="The experiment's YAML file.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
-Reason = Annotated[str, typer.Option(help="Why; kept in the ledger.", callback=_as_valid_utf8)]
+Reason = Annotated[
+    str, typer.Option(help="Why you do this. It is kept in the ledger.", callback=_as_valid_utf8)
+]
 OPTIONS = "The command's options"  # how an error names them
-TIME_HELP = "ISO 8601 (in the experiment's timezone unless it says otherwise) or epoch seconds."
-Start = Annotated[str | None, typer.Option(help=TIME_HELP)]
-End = Annotated[str | None, typer.Option(help="The first instant left out.")]
+START_HELP = "The range's start: ISO 8601, by default in the experiment's timezone, or epoch seconds."
+END_HELP = "The range's end, which is not part of it."
+Start = Annotated[str | None, typer.Option(help=START_HELP)]
+End = Annotated[str | None, typer.Option(help=END_HELP)]
 
 
 def open_store(config: Path) -> "Store":
@@ -74,20 +77,20 @@ def progress(line: str) -> None:
     console(stderr=True).print(for_terminal(line), soft_wrap=True)
 
 
-def answer(as_json: bool, content: dict[str, Any], *for_people: RenderableType) -> None:
-    """Print a command's result: `content` as JSON, or else the parts that are for people."""
+def print_result(as_json: bool, content: dict[str, Any], *text: RenderableType) -> None:
+    """Print a command's result: `content` as JSON, or else the lines and tables of `text`."""
     if as_json:
         print(escape_controls(to_json(content, inf_nan_mode="null").decode()), flush=True)
         return
-    for part in for_people:
-        is_text = isinstance(part, str)
-        console().print(for_terminal(part) if is_text else part, soft_wrap=is_text)
+    for part in text:
+        is_line = isinstance(part, str)
+        console().print(for_terminal(part) if is_line else part, soft_wrap=is_line)
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[object]], figures: Collection[int] = ()) -> Table:
-    """Return a table without rules or margins. The columns in `figures` are aligned right."""
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]], numeric: Collection[int] = ()) -> Table:
+    """Return a table without rules or margins. The columns in `numeric` are aligned right."""
     columns = (
-        Column(escape_controls(heading), overflow="fold", justify="right" if index in figures else "left")
+        Column(escape_controls(heading), overflow="fold", justify="right" if index in numeric else "left")
         for index, heading in enumerate(headings)
     )
     result = Table(*columns, box=None, pad_edge=False)
@@ -109,10 +112,10 @@ Columns = Annotated[
         help="Your column for a field, such as reward=click or reward=-cost.",
     ),
 ]
-Features = Annotated[
+FeatureNames = Annotated[
     list[str] | None,
     typer.Option(
-        metavar="NAME,...", help="The columns to learn from; * is a wildcard. By default, the rest."
+        metavar="NAME,...", help="The feature columns; * is a wildcard. By default, all other columns."
     ),
 ]
 
@@ -156,7 +159,7 @@ class CommandSession(Session):
     def warehouse(self, connection: str) -> "Warehouse":
         root = logging.getLogger()
         handlers, level = root.handlers[:], root.level
-        os.environ["AIRFLOW__LOGGING__LOGGING_LEVEL"] = "CRITICAL"  # its hooks would write into the answer
+        os.environ["AIRFLOW__LOGGING__LOGGING_LEVEL"] = "CRITICAL"  # its hooks would log to standard output
         with explain_missing_dependency():
             from banditflow.airflow.connections import open_warehouse
 

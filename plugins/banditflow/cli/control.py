@@ -7,15 +7,16 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from banditflow.cli.common import (
+    END_HELP,
     OPTIONS,
-    TIME_HELP,
+    START_HELP,
     ConfigPath,
     Json,
     Reason,
-    answer,
     command_actor,
     model_option,
     open_store,
+    print_result,
 )
 from banditflow.steps.options import DeployArguments
 from banditflow.times import parse_span
@@ -26,17 +27,19 @@ if TYPE_CHECKING:
 
 def rollback(
     config: ConfigPath,
-    to: Annotated[str | None, model_option("'baseline', 'uniform' or a model that was live.")] = None,
+    to: Annotated[
+        str | None, model_option("What to go back to: baseline, uniform or a model that was live.")
+    ] = None,
     from_model: Annotated[
-        str | None, model_option("The model at fault. Its descendants go too.", "--from")
+        str | None, model_option("The bad model. Models trained from it are withdrawn too.", "--from")
     ] = None,
     release: Annotated[
-        bool, typer.Option("--release", help="With sticky, choose again for the units that hold its actions.")
+        bool, typer.Option("--release", help="With sticky, decide anew for units that hold its actions.")
     ] = False,
     reason: Reason = "",
     as_json: Json = False,
 ) -> None:
-    """Go back to the previous model. No later run brings back this one or its descendants."""
+    """Go back to the previous model. No later run redeploys the bad one, or any model trained from it."""
     values = {"model_id": to, "rollback_from": from_model, "release": release}
     run_deploy_step(config, as_json, action="rollback", reason=reason, **values)
 
@@ -47,25 +50,25 @@ def freeze(config: ConfigPath, reason: Reason = "", as_json: Json = False) -> No
 
 
 def unfreeze(config: ConfigPath, reason: Reason = "", as_json: Json = False) -> None:
-    """Let runs deploy again."""
+    """End a freeze, so that runs deploy again."""
     run_deploy_step(config, as_json, action="unfreeze", reason=reason)
 
 
 def exclude(
     config: ConfigPath,
-    start: Annotated[str, typer.Option(help=TIME_HELP)],
-    end: Annotated[str, typer.Option(help="The first instant that is not excluded.")],
-    undo: Annotated[bool, typer.Option("--undo", help="Let this range back in.")] = False,
+    start: Annotated[str, typer.Option(help=START_HELP)],
+    end: Annotated[str, typer.Option(help=END_HELP)],
+    undo: Annotated[bool, typer.Option("--undo", help="Use this range again.")] = False,
     reason: Reason = "",
     as_json: Json = False,
 ) -> None:
-    """Build and judge later models without a range of bad data."""
+    """Leave a time range of bad data out of all later training and evaluation."""
     from banditflow.steps import deploy
 
     store = open_store(config)
     span = parse_span(start, end, store.experiment.timezone)
     outcome = deploy.exclude(store, span, reason, undo=undo, by=command_actor())
-    answer(as_json, {"sentence": outcome.summary()["sentence"]}, *_describe(outcome))
+    print_result(as_json, {"sentence": outcome.summary()["sentence"]}, *_describe(outcome))
 
 
 def run_deploy_step(config: Path, as_json: bool, **values: object) -> None:
@@ -76,7 +79,7 @@ def run_deploy_step(config: Path, as_json: bool, **values: object) -> None:
     flags = {"model_id": "--to" if arguments.action == "rollback" else "--model", "rollback_from": "--from"}
     options = arguments.deploy_options(store, command_actor(), spell=lambda field: flags[field])
     outcome = deploy.run(store, options, f"command/{uuid.uuid4().hex}")
-    answer(as_json, outcome.summary(), *_describe(outcome))
+    print_result(as_json, outcome.summary(), *_describe(outcome))
 
 
 def _describe(outcome: "DeployResult") -> list[str]:

@@ -1,5 +1,6 @@
 """Commands that bring data or models in, or take them out."""
 
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -9,18 +10,19 @@ import typer
 from banditflow.cli.common import (
     Columns,
     ConfigPath,
-    Features,
+    FeatureNames,
     Json,
-    answer,
     describe_unused_columns,
     locate_argument,
     model_option,
     open_store,
     parse_column_flags,
+    print_result,
     split_names,
 )
 from banditflow.config.section import parse_location
 from banditflow.errors import ConfigError
+from banditflow.formatting import pluralize
 from banditflow.times import show_time
 
 if TYPE_CHECKING:
@@ -35,24 +37,22 @@ def import_(
         typer.Argument(metavar="FILE...", help="Files, folders or manifests, on disk or in a bucket."),
     ],
     columns: Columns = None,
-    features: Features = None,
+    features: FeatureNames = None,
     without_probabilities: Annotated[
         bool,
-        typer.Option(
-            "--without-probabilities", help="Train on rows that have none. They are never evidence."
-        ),
+        typer.Option("--without-probabilities", help="Keep rows that lack a probability, for training only."),
     ] = False,
-    remove: Annotated[bool, typer.Option("--remove", help="Take out earlier imports, given by id.")] = False,
-    as_json: Json = False,
+    remove: Annotated[bool, typer.Option("--remove", help="Remove the imports with these ids.")] = False,
     probability: Annotated[
         str | None,
         typer.Option(
             metavar="P",
-            help="For an A/B test that logged none: each arm's share, like 0.5, 1/3 or a=0.94,b=0.06.",
+            help="If none is logged: each arm's share in the A/B test, like 0.5, 1/3 or a=0.94,b=0.06.",
         ),
     ] = None,
+    as_json: Json = False,
 ) -> None:
-    """Bring in joined history (CSV, Parquet, JSON lines, DSJSON, VW), or a SageMaker RL model.tar.gz."""
+    """Import decisions with rewards (CSV, Parquet, JSON lines, DSJSON, VW), or a SageMaker RL model."""
     from banditflow.importers import history
     from banditflow.importers.reading import LINE_STATUSES
     from banditflow.importers.sagemaker import manifests
@@ -62,7 +62,7 @@ def import_(
     store = open_store(config)
     if remove:
         removed = [history.remove(store, import_id).id for import_id in files]
-        answer(as_json, {"removed": removed}, f"Later models are built without {', '.join(removed)}.")
+        print_result(as_json, {"removed": removed}, f"Later models are built without {', '.join(removed)}.")
         return
     shares = None if probability is None else parse_probability(probability)
     options = history.Options(
@@ -86,11 +86,11 @@ def import_(
         for file in archives
     ]
     reports = [(prepared_file.report, history.record(store, prepared_file)) for prepared_file in prepared]
-    shown_notes: set[str] = set()  # the parts of a folder have much the same notes
-    answer(
+    unshown = Counter(note for report, _ in reports for note in _notes(report))  # many files may share a note
+    print_result(
         as_json,
         _totals(reports, LINE_STATUSES) | {"model_ids": [model.id for model in models]},
-        *(line for report, added in reports for line in _describe_import(store, report, added, shown_notes)),
+        *(line for report, added in reports for line in _describe_import(store, report, added, unshown)),
         *(
             f"{model.id} is recorded, and may have learned any decision before "
             f"{show_time(model.learned_until)}. `banditflow deploy --model {model.id}` serves it."
@@ -102,7 +102,7 @@ def import_(
 def migrate(
     old_config: Annotated[Path, typer.Argument(metavar="OLD_CONFIG", help="The orchestrator's config.yaml.")],
     experiment_id: Annotated[
-        str, typer.Argument(metavar="EXPERIMENT_ID", help="As given to ExperimentManager.")
+        str, typer.Argument(metavar="EXPERIMENT_ID", help="The id that ExperimentManager was given.")
     ],
     output: Annotated[
         Path | None, typer.Option(help="The file to write. By default, EXPERIMENT_ID.yaml.")
@@ -120,7 +120,7 @@ def migrate(
     target = output or Path(f"{experiment_id}.yaml")
     store_location = parse_location(store, Path.cwd(), "--store") if store else f"./{experiment_id}-store"
     result = migration.migrate(old_config, experiment_id, target, store_location, boto3.Session())
-    answer(
+    print_result(
         as_json,
         result,
         f"{result['hosted_model_id']} is now {result['model_id']} of {target}, "
@@ -133,9 +133,10 @@ def migrate(
 
 def export(
     config: ConfigPath,
-    model: Annotated[str | None, model_option("By default, the live model.")] = None,
+    model: Annotated[str | None, model_option("The model to export; by default, the live one.")] = None,
     output: Annotated[
-        str | None, typer.Option(help="On disk or in a bucket. By default, ID.tar.gz here.")
+        str | None,
+        typer.Option(help="The archive to write, on disk or in a bucket. By default, ./ID.tar.gz."),
     ] = None,
     as_json: Json = False,
 ) -> None:
@@ -152,7 +153,7 @@ def export(
     target = locate_argument(store, output or f"{record.id}.tar.gz", "--output")
     files = write(store, record, target)
     content = {"model_id": record.id, "archive": str(target), "files": files}
-    answer(as_json, content, f"Wrote {record.id} to {target}: {', '.join(files)}.")
+    print_result(as_json, content, f"Wrote {record.id} to {target}: {', '.join(files)}.")
 
 
 def estimate(
@@ -162,7 +163,7 @@ def estimate(
     ],
     as_json: Json = False,
 ) -> None:
-    """Estimate a policy's reward from a logged bandit in a file."""
+    """Estimate a policy's reward off-policy, from a CSV file of logged decisions."""
     from banditflow.evaluation import estimators
     from banditflow.importers.estimates import read_logged
 
@@ -173,7 +174,7 @@ def estimate(
         f"The policy would earn {shown.text(digits=4)} a decision, by the doubly robust estimate from "
         f"{len(logged):,} rows."
     )
-    answer(as_json, {**estimates, "rows": len(logged)}, sentence)
+    print_result(as_json, {**estimates, "rows": len(logged)}, sentence)
 
 
 def _totals(reports: list[tuple["Report", bool]], statuses: tuple[str, ...]) -> dict[str, Any]:
@@ -189,7 +190,8 @@ def _totals(reports: list[tuple["Report", bool]], statuses: tuple[str, ...]) -> 
     }
 
 
-def _describe_import(store: "Store", report: "Report", added: bool, shown_notes: set[str]) -> Iterator[str]:
+def _describe_import(store: "Store", report: "Report", added: bool, unshown: Counter[str]) -> Iterator[str]:
+    """Yield the lines about one file. `unshown` counts the files of each note that is yet to be shown."""
     from banditflow.importers.history import REJECTED_FILE, describe
 
     if added:
@@ -204,6 +206,12 @@ def _describe_import(store: "Store", report: "Report", added: bool, shown_notes:
     stored = store.outputs.get(report.import_id) if report.rejected and report.rows else None
     if stored and stored.result["rejected"] == report.model_dump(mode="json")["rejected"]:
         yield f"  Each is listed in {store.root / stored.path(REJECTED_FILE)}."
-    notes = [*report.notes, *describe_unused_columns(report.unused_columns)]
-    yield from (f"  {note}" for note in notes if note not in shown_notes or note[0].isdigit())
-    shown_notes.update(notes)
+    for note in _notes(report):
+        if files := unshown.pop(note, 0):
+            yield f"  {note}" + (
+                f" The same holds for {pluralize(files - 1, 'more file')}." if files > 1 else ""
+            )
+
+
+def _notes(report: "Report") -> list[str]:
+    return [*report.notes, *describe_unused_columns(report.unused_columns)]

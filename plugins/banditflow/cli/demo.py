@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from rich.console import RenderableType
 
 from banditflow.cli.charts import curve
-from banditflow.cli.common import Json, answer, progress, table
+from banditflow.cli.common import Json, print_result, progress, table
 from banditflow.config.experiment import Experiment
 from banditflow.config.section import explain
 from banditflow.errors import ConfigError
@@ -31,11 +31,15 @@ HomeFolder = Annotated[
 
 def demo(
     home: HomeFolder = Path("banditflow-demo"),
-    windows: Annotated[int, typer.Option(min=1, max=1000, help="Hours, or days, of traffic to replay.")] = 6,
+    windows: Annotated[
+        int, typer.Option(min=1, max=1000, help="Hours to replay; with --campaign, days.")
+    ] = 6,
     catalogue: Annotated[
-        bool, typer.Option("--catalogue", help="A shop with 6,000 items, stock and purchases.")
+        bool, typer.Option("--catalogue", help="Replay a shop with 6,000 items, stock and purchases.")
     ] = False,
-    campaign: Annotated[bool, typer.Option("--campaign", help="A daily e-mail, from SQL to SQL.")] = False,
+    campaign: Annotated[
+        bool, typer.Option("--campaign", help="Replay a daily e-mail that reads and writes SQL tables.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Watch the real server and the real DAG learn from a public data set. Replaces an earlier demo."""
@@ -53,7 +57,7 @@ def demo(
         progress(f"Replaying {windows} hours of {EVENTS:,} decisions each; after each, Airflow runs the DAG.")
         outcomes = _with_progress(replay(project, windows, catalogue=catalogue), windows)
     command, config = _command_name(), _quoted_short_path(project.config)
-    answer(
+    print_result(
         as_json,
         {"windows": [outcome.summary() for outcome in outcomes], "config": str(project.config)},
         *_by_window(outcomes),
@@ -66,7 +70,7 @@ def demo(
 
 def up(
     home: HomeFolder = Path("banditflow-up"),
-    port: Annotated[int, typer.Option(min=1, max=65535, help="Of the Airflow UI.")] = 8080,
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The port of the Airflow UI.")] = 8080,
     database: Annotated[
         str | None,
         typer.Option(
@@ -84,7 +88,7 @@ def up(
     project = Home(home, "up")
 
     def ready(airflow: str, server: str) -> None:
-        answer(
+        print_result(
             as_json,
             {"airflow": airflow, "server": server, "config": str(project.config)},
             f"Airflow:      {airflow}/dags/shuttle",
@@ -101,7 +105,7 @@ def init(
     project: Annotated[
         Path, typer.Argument(metavar="DIR", help="An Airflow project: the folder that holds dags/.")
     ],
-    name: Annotated[str, typer.Option(help="Of the experiment and its DAG.")] = "offers",
+    name: Annotated[str, typer.Option(help="The name of the experiment and its DAG.")] = "offers",
     as_json: Json = False,
 ) -> None:
     """Write a starter experiment and DAG file into an Airflow project."""
@@ -115,16 +119,16 @@ def init(
     config = str(written[0])
     advice = f"Edit the actions in it, then start the server: {_command_name()} serve {shlex.quote(config)}"
     lines = [f"Wrote {path}" for path in reversed(written)]
-    answer(as_json, {"config": config, "files": written}, *lines, advice)
+    print_result(as_json, {"config": config, "files": written}, *lines, advice)
 
 
 def simulate(
     data: Annotated[Path, typer.Argument(help="CSV, or CSV.gz, whose column `label` is the best action.")],
-    windows: Annotated[int, typer.Option(min=1, max=100_000)] = 20,
+    windows: Annotated[int, typer.Option(min=1, max=100_000, help="How many windows to run.")] = 20,
     events: Annotated[int, typer.Option(min=1, max=10_000_000, help="Decisions in each window.")] = 1000,
-    seed: Annotated[int, typer.Option(min=0)] = 0,
+    seed: Annotated[int, typer.Option(min=0, help="The seed of the random draws.")] = 0,
     click_rates: Annotated[
-        str, typer.Option(metavar="LOW,HIGH", help="How often a wrong and the best action pay 1.")
+        str, typer.Option(metavar="LOW,HIGH", help="How often a wrong action, and the best one, earn 1.")
     ] = "0,1",
     no_gate: Annotated[bool, typer.Option("--no-gate", help="Deploy every model.")] = False,
     config: Annotated[
@@ -149,7 +153,7 @@ def simulate(
     decisions = "decisions after the first window" if windows > 1 else "decisions"
     summary = f"Regret {regret:.4f}: the share of {decisions} that missed the best action."
     content = {"regret": regret, "windows": [outcome.summary() for outcome in outcomes]}
-    answer(as_json, content, *_by_window(outcomes), summary)
+    print_result(as_json, content, *_by_window(outcomes), summary)
 
 
 def _rates(text: str) -> tuple[float, float]:

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, get_args
 
-from banditflow.cli.common import ConfigPath, Json, answer, open_store, table
+from banditflow.cli.common import ConfigPath, Json, open_store, print_result, table
 from banditflow.cli.validate import content_checks
 from banditflow.config.logs import Query
 from banditflow.errors import ConfigError
@@ -34,9 +34,9 @@ def doctor(config: ConfigPath, as_json: Json = False) -> None:
     faulty = [result.setting for result in results if not result.ok]
     rows = [(result.setting, "ok" if result.ok else "FAULT", result.detail) for result in results]
     content = {"ok": not faulty, "checks": [result._asdict() for result in results]}
-    answer(as_json, content, table(("Setting", "", "Finding"), rows))
+    print_result(as_json, content, table(("Setting", "", "Finding"), rows))
     if faulty:
-        raise ConfigError(f"{config}: mend {', '.join(faulty)}.")
+        raise ConfigError(f"{config}: fix {', '.join(faulty)}.")
 
 
 def run_checks(store: "Store") -> Iterator[CheckResult]:

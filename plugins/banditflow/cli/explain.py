@@ -9,7 +9,7 @@ import typer
 from rich.console import RenderableType
 
 from banditflow.cli.charts import bar
-from banditflow.cli.common import ConfigPath, Json, answer, model_option, open_store, table
+from banditflow.cli.common import ConfigPath, Json, model_option, open_store, print_result, table
 from banditflow.config.experiment import Experiment
 from banditflow.errors import ConfigError
 from banditflow.formatting import format_number, truncated_list
@@ -24,9 +24,12 @@ SHOWN = 10
 
 def explain(
     config: ConfigPath,
-    model: Annotated[str | None, model_option("By default the live model, or else the newest.")] = None,
+    model: Annotated[
+        str | None, model_option("The model to explain; by default the live one, or else the newest.")
+    ] = None,
     observation: Annotated[
-        str | None, typer.Option(metavar="JSON", help="Features, or a whole body of /decide.")
+        str | None,
+        typer.Option(metavar="JSON", help="Explain one request: its features, or a whole body of /decide."),
     ] = None,
     as_json: Json = False,
 ) -> None:
@@ -36,7 +39,7 @@ def explain(
     store = open_store(config)
     model = store.ledger.id_of(model, "--model")
     result = step.explain(store, model, None if observation is None else _parse_request(store, observation))
-    answer(as_json, result, *(_show_model(result) if observation is None else _show_request(result)))
+    print_result(as_json, result, *(_show_model(result) if observation is None else _show_request(result)))
 
 
 def compare(
@@ -64,7 +67,7 @@ def compare(
         ranking = step.compare(store, dict(zip(ids, ids, strict=True)))
     lines = [f"{place}. {entry['sentence']}" for place, entry in enumerate(ranking, 1)]
     caution = "The first of several tends to look better than it is. The gate will judge it on new rows."
-    answer(
+    print_result(
         as_json,
         ranking[0] | {"ranking": ranking},
         *([*lines, caution] if lines[1:] else [ranking[0]["sentence"]]),
@@ -76,9 +79,7 @@ def _parse_request(store: "Store", text: str) -> Callable[["Policy"], "Contexts"
     from banditflow.serving.resolved_request import resolve_request
     from banditflow.store.catalogues import items_in_use
 
-    experiment = store.experiment.model_copy(
-        update={"baseline": None}
-    )  # so that no baseline_action is needed
+    experiment = store.experiment.model_copy(update={"baseline": None})  # so it needs no baseline_action
     items = items_in_use(store)
     try:
         parsed = parse_json(text.encode(errors="replace"), "It")

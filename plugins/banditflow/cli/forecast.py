@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from banditflow.cli.common import ConfigPath, Json, answer, open_store, progress, table
+from banditflow.cli.common import ConfigPath, Json, open_store, print_result, progress, table
 
 
 def forecast(
@@ -29,4 +29,4 @@ def forecast(
         for number, (reward, gain) in enumerate(zip(result.rewards, result.gains, strict=True), 1)
     ]
     gains = table(["Window", "Mean reward", "Gain", "Low", "High"], rows, range(5))
-    answer(as_json, result.as_json(), *([gains] if result.has_effect else []), *result.sentences())
+    print_result(as_json, result.as_json(), *([gains] if result.has_effect else []), *result.sentences())

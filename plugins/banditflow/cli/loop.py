@@ -17,11 +17,11 @@ from banditflow.cli.common import (
     Json,
     Reason,
     Start,
-    answer,
     flag,
     local_runner,
     model_option,
     open_store,
+    print_result,
     table,
 )
 from banditflow.cli.control import run_deploy_step
@@ -32,10 +32,12 @@ from banditflow.formatting import format_number
 from banditflow.steps.options import JoinArguments, TrainArguments
 from banditflow.times import show_time
 
-ModelId = Annotated[str | None, model_option("By default, the newest model.")]
+ModelId = Annotated[str | None, model_option("The candidate; by default, the newest model.")]
 Ignore = Annotated[
     list[str] | None,
-    typer.Option("--ignore-check", help=f"Go on although this fails: {', '.join(get_args(Check))}."),
+    typer.Option(
+        "--ignore-check", help=f"Continue although this health check fails: {', '.join(get_args(Check))}."
+    ),
 ]
 
 
@@ -43,7 +45,9 @@ def join(
     config: ConfigPath,
     start: Start = None,
     end: End = None,
-    rewards_location: Annotated[str | None, typer.Option(help="Read rewards from here instead.")] = None,
+    rewards_location: Annotated[
+        str | None, typer.Option(help="Read rewards from this folder or bucket prefix instead.")
+    ] = None,
     ignore_checks: Ignore = None,
     as_json: Json = False,
 ) -> None:
@@ -70,7 +74,7 @@ def join(
             f"No decisions of this time were found in {store.logs.decisions_label}. The window "
             f"{still_open} is still open, until {show_time(still_open.end + store.experiment.rewards.delay)}."
         )
-    answer(as_json, summary, *runner.messages)
+    print_result(as_json, summary, *runner.messages)
 
 
 def train(
@@ -80,10 +84,13 @@ def train(
     split: Annotated[
         float | None, typer.Option(help="The share of rows to train on, in every window.")
     ] = None,
-    parent: Annotated[str | None, model_option("By default, the newest model that fits.")] = None,
+    parent: Annotated[
+        str | None, model_option("The model to continue; by default, the newest that fits.")
+    ] = None,
     from_scratch: Annotated[bool, typer.Option("--from-scratch", help="Train without a parent.")] = False,
     train_on: Annotated[
-        list[str] | None, typer.Option(help="A join's id, or a place with joined Parquet files.")
+        list[str] | None,
+        typer.Option(help="Train only on this join's id, or this folder of joined Parquet files."),
     ] = None,
     ignore_checks: Ignore = None,
     as_json: Json = False,
@@ -107,18 +114,18 @@ def train(
     model = step.run(store, options, runner)
     manifest = store.outputs.get(model.id)
     summary = step.summarise(model) | {"notes": step.notes(manifest), "readings": step.readings(manifest)}
-    answer(as_json, summary, *runner.messages)
+    print_result(as_json, summary, *runner.messages)
 
 
 def evaluate(
     config: ConfigPath,
     model: ModelId = None,
     against_logs: Annotated[
-        bool, typer.Option("--against-logs", help="Judge against whatever made the logged decisions.")
+        bool, typer.Option("--against-logs", help="Judge against the policy that made the logs.")
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Judge a model against the live one. Nothing served changes."""
+    """Judge a model against the live one, without deploying it."""
     from banditflow.steps import evaluate as step
 
     store, runner = local_runner(config)
@@ -127,7 +134,7 @@ def evaluate(
     manifest = store.outputs.get(evaluation.id)
     details = {"candidate": manifest.result["candidate"], "canary": manifest.result["canary"]}
     proposal = [f"`banditflow deploy` would serve {evaluation.proposal}."] if evaluation.proposal else []
-    answer(as_json, step.summarise(evaluation) | details, *runner.messages, *proposal)
+    print_result(as_json, step.summarise(evaluation) | details, *runner.messages, *proposal)
 
 
 def deploy(
@@ -143,14 +150,14 @@ def deploy(
 
 def _trial_option(meaning: str) -> Any:
     return typer.Option(
-        metavar="TRIAL", help=f"{meaning} Give its number or id, or its label for the newest."
+        metavar="TRIAL", help=f"{meaning} Give its number, its id, or a label for its newest."
     )
 
 
 def trials(
     config: ConfigPath,
     cycles: Annotated[int, typer.Option(min=1, help="How many of the latest cycles to list.")] = 2,
-    show: Annotated[str | None, _trial_option("One trial's iterations, checkpoints and tracebacks.")] = None,
+    show: Annotated[str | None, _trial_option("Show a trial's iterations, checkpoints and errors.")] = None,
     pause: Annotated[str | None, _trial_option("Stop a trial, and keep its checkpoints.")] = None,
     resume: Annotated[str | None, _trial_option("Let a paused trial go on.")] = None,
     as_json: Json = False,
@@ -165,10 +172,10 @@ def trials(
         trial = step.set_paused(store, name, paused=bool(pause))
         next_step = " waits for it" if pause else ", or the next `banditflow train`, goes on with it"
         line = f"{trial.label} ({trial.id}) is {trial.state}. Its DAG run{next_step}."
-        answer(as_json, step.details(store, trial), line)
+        print_result(as_json, step.details(store, trial), line)
     elif show:
         details = step.details(store, step.named_trial(store, show))
-        answer(as_json, details, *_render_trial(details))
+        print_result(as_json, details, *_render_trial(details))
     else:
         state = store.ledger.state()
         latest = step.latest(store, state, cycles)
@@ -179,7 +186,7 @@ def trials(
             parts = ["No trial has been planned yet."]
         else:
             parts = [f"{config} has no section `trials`."]
-        answer(as_json, {"trials": latest}, *parts)
+        print_result(as_json, {"trials": latest}, *parts)
 
 
 def _render_cycles(latest: list[dict[str, Any]], sentences: dict[str, str]) -> Iterator[RenderableType]:

@@ -7,17 +7,16 @@ from typing import Annotated, Any
 
 import typer
 
-from banditflow.cli.common import ConfigPath, Json, Reason, answer, command_actor, open_store
+from banditflow.cli.common import ConfigPath, Json, Reason, command_actor, open_store, print_result
 from banditflow.errors import ConfigError, DataError
 from banditflow.formatting import pluralize, truncated_list
 
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would happen, and change nothing.")]
-FurtherUnits = Annotated[
-    list[str] | None, typer.Argument(metavar="[ID]...", help="Further ids after --unit.")
-]
-Units = Annotated[list[str] | None, typer.Option(metavar="ID", help="A unit_id.")]
+MoreUnits = Annotated[list[str] | None, typer.Argument(metavar="[ID]...", help="More ids, after --unit.")]
+Units = Annotated[list[str] | None, typer.Option(metavar="ID", help="A unit_id, such as a customer's.")]
 UnitsFile = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="One id on each line, or a table with a column unit_id.")
+    Path | None,
+    typer.Option(metavar="FILE", help="A file with one id on each line, or a table with a column unit_id."),
 ]
 
 
@@ -26,23 +25,23 @@ def prune(config: ConfigPath, dry_run: DryRun = False, as_json: Json = False) ->
     from banditflow.retention import prune as step
 
     report = step.run(open_store(config), dry_run=dry_run)
-    answer(as_json, report, *step.describe(report))
+    print_result(as_json, report, *step.describe(report))
 
 
 def erase(
     config: ConfigPath,
-    further: FurtherUnits = None,
+    more: MoreUnits = None,
     unit: Units = None,
     units: UnitsFile = None,
     dry_run: DryRun = False,
     as_json: Json = False,
 ) -> None:
-    """Remove units from the store for good, and have the models that learned from them rebuilt."""
+    """Delete units' data for good, as for a GDPR request, and have the models that learned it rebuilt."""
     from banditflow.retention import erase as step
 
-    ids = named_units(further, unit, units)
+    ids = named_units(more, unit, units)
     report = step.run(open_store(config), ids, dry_run=dry_run)
-    answer(as_json, report, *_describe(report))
+    print_result(as_json, report, *_describe(report))
     if faults := list(_faults(report)):
         raise DataError(" ".join(faults))
 
@@ -56,7 +55,7 @@ def retire(
     reason: Reason = "",
     as_json: Json = False,
 ) -> None:
-    """End an experiment: stop its deploys, and remove its endpoint and what else banditflow has made."""
+    """End an experiment: stop its deploys, and remove its endpoint, jobs and tables on AWS."""
     from banditflow.steps import retire as step
 
     store = open_store(config)
@@ -67,7 +66,7 @@ def retire(
         )
     result = step.run(store, delete_store=delete_store, dry_run=dry_run, reason=reason, by=command_actor())
     removed, kept = ("Would remove", "Would keep") if dry_run else ("Removed", "Kept")
-    answer(
+    print_result(
         as_json,
         {"experiment": store.experiment.name, **asdict(result)},
         f"{store.experiment.name} {'would be' if dry_run else 'is'} retired.",
@@ -80,14 +79,14 @@ def retire(
         )
 
 
-def named_units(further: list[str] | None, unit: list[str] | None, file: Path | None) -> set[str]:
+def named_units(more: list[str] | None, unit: list[str] | None, file: Path | None) -> set[str]:
     """Return the ids that `--unit` and `--units` name."""
     from banditflow.tables.small import read_ids
 
-    is_misused = (further and not unit) or "" in (unit or ())
+    is_misused = (more and not unit) or "" in (unit or ())
     if is_misused or not (unit or file):
         raise ConfigError("Name the units, with --unit ID or --units FILE.")
-    return {*(unit or ()), *(further or ()), *(read_ids(file) if file else ())}
+    return {*(unit or ()), *(more or ()), *(read_ids(file) if file else ())}
 
 
 def _describe(report: dict[str, Any]) -> Iterator[str]:

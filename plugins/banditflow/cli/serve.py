@@ -5,35 +5,36 @@ from typing import Annotated
 
 import typer
 
-from banditflow.cli.common import ConfigPath, Json, answer, open_store
+from banditflow.cli.common import ConfigPath, Json, open_store, print_result
 
 
 def serve(
     configs: Annotated[
         list[Path],
         typer.Argument(
-            metavar="CONFIG...", help="Experiments' YAML files, or a folder. Several lie under /NAME/."
+            metavar="CONFIG...", help="YAML files, or a folder. Of several, each is served under /NAME/."
         ),
     ],
     host: Annotated[
-        str, typer.Option(help="Beyond loopback, it needs BANDITFLOW_TOKEN or --guarded.")
+        str,
+        typer.Option(help="The address to listen on. Any but loopback needs BANDITFLOW_TOKEN or --guarded."),
     ] = "127.0.0.1",
     port: Annotated[
-        int | None, typer.Option(min=0, max=65535, help="By default that of serving.url, or 8080.")
+        int | None, typer.Option(min=0, max=65535, help="The port; by default that of serving.url, or 8080.")
     ] = None,
     workers: Annotated[int, typer.Option(min=1, help="Processes that answer requests.")] = 1,
     guarded: Annotated[
-        bool, typer.Option("--guarded", help="A proxy or a firewall in front admits only your callers.")
+        bool, typer.Option("--guarded", help="Need no token, since a proxy or a firewall checks callers.")
     ] = False,
 ) -> None:
-    """Answer /decide and /reward, log both, and follow the ledger to each new model."""
+    """Run the HTTP server: answer and log /decide and /reward, and load each model that is deployed."""
     from banditflow.serving.process import serve as run
 
     run(configs, host, port, workers, guarded=guarded)
 
 
 def accept_store(config: ConfigPath, as_json: Json = False) -> None:
-    """Have this machine and Airflow take the store as it is, after you have emptied or replaced it."""
+    """Confirm that you emptied or replaced the store on purpose, so that it is not reported as lost."""
     from banditflow.store import machine
 
     store = open_store(config)
@@ -43,4 +44,4 @@ def accept_store(config: ConfigPath, as_json: Json = False) -> None:
     lines = [f"This machine and Airflow now take {store.root} as it is. Start the servers again."]
     if waiting:
         lines.append(f"The log lines that wait in {spool} will be shipped to this store.")
-    answer(as_json, {"store": str(store.root), "spool": str(spool), "waiting_files": waiting}, *lines)
+    print_result(as_json, {"store": str(store.root), "spool": str(spool), "waiting_files": waiting}, *lines)

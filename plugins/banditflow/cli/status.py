@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from banditflow.cli.common import ConfigPath, End, Json, Start, answer, local_runner, open_store, table
+from banditflow.cli.common import ConfigPath, End, Json, Start, local_runner, open_store, print_result, table
 from banditflow.times import parse_span
 
 CheckFlag = Annotated[bool, typer.Option("--check", help="Exit with 1 on an alarm.")]
@@ -33,9 +33,9 @@ def status(
         summary = read_summary(store, condition)
         content = summary.as_json()
     except Exception:  # the ledger cannot be read, which a script still wants as JSON
-        answer(as_json, condition.summary())
+        print_result(as_json, condition.summary())
         raise
-    answer(as_json, content, *describe(summary))
+    print_result(as_json, content, *describe(summary))
     if check and condition.name == "alarm":
         raise typer.Exit(1)
 
@@ -43,7 +43,7 @@ def status(
 def lift(
     config: ConfigPath,
     by: Annotated[
-        str | None, typer.Option(metavar="FIELD", help="Also give it for each value of this feature.")
+        str | None, typer.Option(metavar="FIELD", help="Also show the lift for each value of this feature.")
     ] = None,
     start: Start = None,
     end: End = None,
@@ -56,30 +56,34 @@ def lift(
     store = open_store(config)
     measured = measure_lift(store, by, parse_span(start, end, store.experiment.timezone))
     segments = [table(*result.segment_table(measured), (1, 2, 3))] if measured.segments else []
-    answer(as_json, result.as_json(measured), measured.sentence, *segments)
+    print_result(as_json, result.as_json(measured), measured.sentence, *segments)
 
 
 def monitor(config: ConfigPath, as_json: Json = False, check: CheckFlag = False) -> None:
-    """Check the condition, alert on each finding that opened or cleared, and recover, as the DAG does."""
+    """Check for problems, send alerts and react to alarms, as the DAG's task `monitor` does."""
     from banditflow.monitoring.summary import monitor_changes
     from banditflow.steps import monitor as step
 
     store, runner = local_runner(config)
     condition = step.run(store, runner)
-    answer(as_json, condition.summary() | {"changes": monitor_changes(store, condition)}, *runner.messages)
+    print_result(
+        as_json, condition.summary() | {"changes": monitor_changes(store, condition)}, *runner.messages
+    )
     if check and condition.name == "alarm":
         raise typer.Exit(1)
 
 
 def report(
     config: ConfigPath,
-    output: Annotated[Path | None, typer.Option(help="By default, NAME-report.html here.")] = None,
+    output: Annotated[
+        Path | None, typer.Option(help="The file to write. By default, ./NAME-report.html.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Write the Learning page as one HTML file."""
+    """Write Airflow's Learning tab, with its charts, as one HTML file."""
     from banditflow.report.page import render
 
     store = open_store(config)
     path = output or Path(f"{store.experiment.name}-report.html")
     path.write_text(render(store), encoding="utf-8")
-    answer(as_json, {"report": str(path.resolve())}, f"Wrote {path}")
+    print_result(as_json, {"report": str(path.resolve())}, f"Wrote {path}")

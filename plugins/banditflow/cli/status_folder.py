@@ -7,7 +7,7 @@ from typing import Any
 
 import typer
 
-from banditflow.cli.common import answer, open_store, table
+from banditflow.cli.common import open_store, print_result, table
 from banditflow.config.experiment import name_in
 from banditflow.config.loading import experiment_files, require_unique
 from banditflow.errors import BanditflowError, ConfigError
@@ -39,7 +39,7 @@ def show_folder(folder: Path, *, as_json: bool, check: bool) -> None:
         for entry in entries
     ]
     content = {"experiments": {entry.name: statuses[entry.name] for entry in entries}}
-    answer(as_json, content, table(["Experiment", "Condition", "Live", "Lift", "What to know"], rows))
+    print_result(as_json, content, table(["Experiment", "Condition", "Live", "Lift", "What to know"], rows))
     if faults := sum("error" in status for status in statuses.values()):
         raise ConfigError(f"{pluralize(faults, 'experiment')} of {len(files):,} cannot be read.")
     if check and any(entry.condition == "alarm" for entry in entries):

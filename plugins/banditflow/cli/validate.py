@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from banditflow.cli.common import Json, answer
+from banditflow.cli.common import Json, print_result
 from banditflow.config.experiment import Experiment, trial_configs
 from banditflow.config.loading import experiment_files, require_unique
 from banditflow.config.logs import Query, log_sql
@@ -44,7 +44,7 @@ def validate(
         "errors": [{"file": str(path), "error": fault} for path, fault in faults.items()],
     }
     lines = [f"ok     {path}: {experiment.name}" for path, experiment in valid.items()]
-    answer(as_json, content, *lines, *(f"FAULT  {fault}" for fault in faults.values()))
+    print_result(as_json, content, *lines, *(f"FAULT  {fault}" for fault in faults.values()))
     if faults:
         raise ConfigError(f"{pluralize(len(faults), 'file')} of {len(valid) + len(faults):,} cannot be used.")
 

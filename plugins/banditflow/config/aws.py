@@ -58,8 +58,8 @@ class DynamoDb(Section):
     """The section `aws.dynamodb`."""
 
     table: TableName
-    """With partition key `experiment` (string) and sort key `number` (number). Experiments with different
-    names may share it."""
+    """The table's name. It needs the partition key `experiment` (string) and the sort key `number` (number).
+    Experiments with different names may share it."""
 
 
 class Athena(Section):
@@ -68,7 +68,7 @@ class Athena(Section):
     database: Annotated[str, _matching(r"[a-z0-9_]{1,255}", "use lower-case letters, digits and underscores")]
     """A Glue database, in which the join creates one table."""
     workgroup: Annotated[str, _resource_name(128)] = "primary"
-    """On engine version 3."""
+    """The workgroup that runs the queries. It needs engine version 3."""
     timeout: Timeout = timedelta(minutes=30)
     """How long a query may take."""
 
@@ -77,13 +77,13 @@ class TrainingJob(Section):
     """The sections `aws.training` and `aws.evaluation`."""
 
     instance_type: InstanceType = "ml.m5.large"
-    """The job's machine."""
+    """The job's instance type."""
     volume_gb: int = Field(30, ge=1, le=16384)
-    """The job's disk."""
+    """The size of the job's disk, in GB."""
     spot: bool = False
     """Use spot instances. An interrupted trial resumes from its checkpoint, and any other job starts over."""
     timeout: Timeout = timedelta(hours=1)
-    """Run time. The task allows 30 minutes more for the job to start."""
+    """How long the job may run. The task allows 30 minutes more for the job to start."""
 
 
 class Endpoint(Section):
@@ -97,24 +97,24 @@ class Endpoint(Section):
     ]
     """The endpoint's name."""
     instance_type: InstanceType = "ml.m5.large"
-    """The server runs one worker for each core."""
+    """The servers' instance type. A server runs one worker for each core."""
     instances: int = Field(1, ge=1)
     """How many machines serve."""
     role: RoleArn | None = None
-    """By default, `aws.role`."""
+    """The ARN of the role that the servers run under. By default, `aws.role`."""
     take_over: bool = False
     """Allows updating an endpoint that does not serve this store."""
     timeout: Timeout = timedelta(hours=1)
-    """How long it may take to come into service."""
+    """How long the endpoint may take to come into service."""
 
 
 class Firehose(Section):
     """The section `aws.firehose`."""
 
     decisions: Annotated[str, _resource_name(64)]
-    """A stream that delivers to a location in `logs.decisions`."""
+    """The stream for decisions. It must deliver to a location in `logs.decisions`."""
     rewards: Annotated[str, _resource_name(64)] | None = None
-    """A stream that delivers to a location in `logs.rewards`. By default, the same stream."""
+    """The stream for rewards. It must deliver to a location in `logs.rewards`. By default, the same one."""
 
 
 class CloudWatch(Section):
@@ -124,29 +124,29 @@ class CloudWatch(Section):
         str,
         _matching(r"(?!AWS/|:)[A-Za-z0-9._/#: -]{1,255}", "use letters, digits and ._-/#:, not under AWS/"),
     ] = "banditflow"
-    """Where the metrics go."""
+    """The namespace of the metrics."""
 
 
 class Vpc(Section):
     """The section `aws.vpc`."""
 
     subnets: tuple[NetworkId, ...] = Field(min_length=1, max_length=16)
-    """The ids of up to 16."""
+    """The ids of up to 16 subnets."""
     security_groups: tuple[NetworkId, ...] = Field(min_length=1, max_length=5)
-    """The ids of up to 5."""
+    """The ids of up to 5 security groups."""
 
 
 class Aws(Section):
     """The section `aws`."""
 
     connection: str | None = None
-    """The Airflow connection of tasks and triggers. By default `aws_default`, or boto3's own search."""
+    """Airflow's connection to AWS. By default `aws_default`, or else boto3's default credentials."""
     region: Annotated[str, _matching(r"[a-z]+(-[a-z]+)+-\d+", "give a region like eu-west-1")] | None = None
-    """By default, the connection's or boto3's."""
+    """The AWS region. By default, the connection's or boto3's."""
     poll: Timeout = timedelta(seconds=15)
-    """How often a remote job is asked about."""
+    """How often a remote job's status is checked."""
     image: Image | None = None
-    """The runtime image, for jobs and the endpoint."""
+    """The address in ECR of the runtime image, for jobs and the endpoint."""
     role: RoleArn | None = None
     """The ARN of the role that SageMaker runs under."""
     vpc: Vpc | None = None
@@ -154,9 +154,9 @@ class Aws(Section):
     kms_key: (
         Annotated[str, _matching(r"[\w:/-]{1,2048}", "give the id, alias or ARN of a KMS key")] | None
     ) = None
-    """Encrypts SageMaker's volumes and job outputs."""
+    """The KMS key that encrypts SageMaker's volumes and job outputs."""
     tags: dict[TagKey, TagValue] = Field(default_factory=dict, max_length=49)
-    """Up to 49, on jobs, models, configs and the endpoint."""
+    """Up to 49 tags for jobs, models, endpoint configs and the endpoint."""
     dynamodb: Annotated[DynamoDb | None, SWITCH] = None
     """Keeps the ledger in DynamoDB."""
     athena: Annotated[Athena | None, SWITCH] = None

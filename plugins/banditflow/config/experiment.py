@@ -44,39 +44,41 @@ class Experiment(Section):
 
     :param name: The experiment's name and its DAG's id: letters, digits, `-`, `_` and `.`. It cannot change
         once the store is in use.
-    :param store: A folder, or an `s3://`, `gs://` or `az://bucket/prefix`, of its own, which every worker and
-        server can reach.
+    :param store: Where this experiment alone keeps its logs, models and ledger: a folder, or an `s3://`,
+        `gs://` or `az://bucket/prefix`. Every worker and server must reach it.
     :param actions: 2 to 1,000 names, or a count n for 1 to n. Leave it out if each request brings its own.
         `1` and `"1"` are one action.
     :param catalogue: [A table of items](catalogue.md), with a column `id` and their features. Requests then
         name items by id. A plain path is its `file`.
-    :param features: [How to read a field](features.md), where the guess is wrong; and fields that must not be
-        logged.
+    :param features: [How to read a field](features.md), where its inferred type is wrong; and fields that
+        must not be logged.
     :param schedule: A cron expression of five fields. A sixth is seconds, and is refused where it could be a
         weekday or a year. A window is the time between two ticks. `null` means manual runs only, with hourly
         windows.
     :param timezone: [The zone](campaign.md#time-zones) of the schedule, of times written without one, and of
         times shown.
-    :param split: The share of the newest window's rows that train. The rest is the gate's evidence, and is
-        learned later.
-    :param rewards: How long to wait for them, and how they count.
+    :param split: The share of the newest window's rows to train on. The gate tests on the rest, which a
+        later model learns.
+    :param rewards: How long to wait for rewards, and how they count.
     :param baseline: Starts from [the application's own rule](serving.md#starting-from-your-own-rule). Every
         request must then carry `baseline_action`.
-    :param max_share: [The most that an action may have](campaign.md#limits-on-actions) of the decisions, such
-        as `{coupon: 0.2}`.
-    :param sticky: A unit keeps its action. A plain duration, such as `28d`, says for how long.
+    :param max_share: By action, [the largest share of decisions](campaign.md#limits-on-actions) that it may
+        get, such as `{coupon: 0.2}`.
+    :param sticky: Gives each `unit_id` the same action again. A plain duration, such as `28d`, says for how
+        long.
     :param retention: For how long logs and joins are kept. With it, each run [prunes](erasure.md).
     :param logs: Where decisions and rewards lie, if not in the store.
     :param join: How far back a join looks, and its memory.
     :param train: How much data a model learns.
-    :param learner: [What learns](learners.md): `default`, `vw` or `package.module:Class`, and its settings.
-    :param trials: [Several candidates](trials.md) in each cycle.
+    :param learner: [The learning algorithm](learners.md): `default`, `vw` or `package.module:Class`, and its
+        settings.
+    :param trials: Trains [several candidates](trials.md) in each run, and picks the best.
     :param gate: [What evidence](gate.md) a new model needs.
     :param health: The limits beyond which a window is [held back](operating.md#health-checks).
     :param guardrails: [Other metrics](monitoring.md#guardrails) that a model must not harm, by name.
-    :param monitor: Where alerts go, and what an alarm sets off.
-    :param deploy: Whether a person must approve.
-    :param serving: The server's address and spool.
+    :param monitor: Where alerts go, and what happens on an alarm.
+    :param deploy: Whether a person must approve each deploy.
+    :param serving: The server's address, and its spool: the local folder in which it buffers logs.
     :param aws: [The AWS services](aws.md) to use.
     :param ray: Trains on [a Ray cluster](trials.md#ray).
     :param gcp: For [a store or logs](clouds.md) in `gs://`.

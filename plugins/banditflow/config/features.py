@@ -12,7 +12,7 @@ Paths = Annotated[
 
 
 class FeatureConfig(Section):
-    """How to read fields, by their dotted paths, where the guess is wrong."""
+    """How to read fields, by their dotted paths, where the inferred type is wrong."""
 
     text: Paths = ()
     """Fields to read as free text."""

@@ -19,12 +19,12 @@ class Gate(Section):
     """A refit has the live model's settings and code, and more healthy data. With `trust` it goes live unless
     the evidence or a backtest is against it. With `prove` it needs proof, as any other model does."""
     margin: float = Field(0.02, ge=0, lt=1)
-    """The loss, as a share of the live model's reward, that promotions may risk between them."""
+    """The share of the live model's reward that all promotions together may risk losing."""
     canary: tuple[Annotated[float, Field(gt=0, lt=1)], ...] = (0.1, 0.5, 0.5)
-    """The canary's share of traffic in each window of its trial. `[]` means no canary. On thin traffic the
-    last share goes on while the canary is ahead."""
+    """The canary's share of traffic in each successive window. `[]` means no canary. With little traffic,
+    the last share continues while the canary is ahead."""
     min_rows: int = Field(200, ge=1)
-    """Proof rests on the newest window's test rows, with earlier ones until there are about this many."""
+    """The gate uses the newest window's test rows, and adds earlier ones until it has about this many."""
 
 
 class DeployConfig(Section):
@@ -33,4 +33,4 @@ class DeployConfig(Section):
     approval: bool = False
     """A person approves each proposal and each forced deploy that goes through the DAG."""
     approval_timeout: Duration | None = None
-    """No answer by then is a no. By default one window; where they differ in length, the median."""
+    """How long to wait for an answer before it counts as a no. By default, the length of a usual window."""

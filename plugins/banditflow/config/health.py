@@ -26,4 +26,4 @@ class Health(Section):
     min_match_ratio: Share = 0.25
     """The lowest share of decisions with a reward, relative to the windows before."""
     max_wrong_probabilities: Share = 0.05
-    """The share of sampled decisions whose probability their model need not reproduce."""
+    """The share of sampled decisions whose logged probability may differ from what their model gives."""

@@ -12,17 +12,21 @@ MEMORY_MB = 4096
 
 
 class TrainConfig(Section):
+    """How much data a model learns."""
+
     max_rows: int = Field(1_000_000, ge=1)
-    """A training uses up to this many rows. Past that, it [samples](sampling.md) all its windows."""
+    """The most rows to train on. With more, training [samples](sampling.md) all its windows."""
     max_windows: int = Field(720, ge=1)
-    """A training uses up to this many windows that hold decisions."""
+    """The most windows to train on. Empty windows do not count."""
     memory_mb: int = Field(MEMORY_MB, ge=256)
     """Training and evaluation use as many rows as fit in this much memory, beside Python's own."""
     seed: int = Field(0, ge=0, lt=2**31)
-    """The same data and seed give the same model."""
+    """The random seed. The same data and seed give the same model."""
 
 
 class LearnerSettings(Section):
+    """What the settings of all learners share."""
+
     floor: float = Field(0.01, ge=0.002, le=1)
     """The share of traffic that is spread evenly over the eligible actions; at least 0.002."""
 
@@ -40,7 +44,7 @@ class VowpalWabbitConfig(LearnerSettings):
     type: Literal["vw"] = "vw"
     """[Vowpal Wabbit](learners.md#vowpal-wabbit). `learner: vw` is short for it."""
     exploration: Literal["squarecb", "epsilon_greedy", "bag", "cover"] = "squarecb"
-    """How it explores."""
+    """The exploration algorithm."""
     epsilon: Share = 0.05
     """For all but `squarecb`: the share of random choices."""
     policies: int = Field(3, ge=2, le=32)
@@ -48,14 +52,14 @@ class VowpalWabbitConfig(LearnerSettings):
     gamma_scale: float = Field(100, gt=0)
     """For `squarecb`: higher is greedier."""
     learning_rate: float = Field(0.5, gt=0)
-    """It is lowered when clicks are rare."""
+    """Vowpal Wabbit's learning rate. It is lowered automatically when rewards are rare."""
 
 
 class LegacyConfig(LearnerSettings):
     type: Literal["legacy"] = "legacy"
     """Goes on training [a model of the SageMaker RL orchestrator](migrating.md#models)."""
     exploration: Literal["epsilon_greedy", "bag", "cover"] = "epsilon_greedy"
-    """How it explores."""
+    """The exploration algorithm."""
     epsilon: Share = 0
     """For `epsilon_greedy`: the share of random choices."""
     policies: int = Field(3, ge=1, le=1000)

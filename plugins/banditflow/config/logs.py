@@ -42,7 +42,7 @@ class Tables(Section):
     rewards: Annotated[dict[str, str], AfterValidator(_known_fields)] = Field(default_factory=dict)
     """Your column for each field of a reward. `reward: -cost` reads a cost."""
     features: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
-    """The columns to learn from; `*` is a wildcard. By default, the rest."""
+    """The feature columns; `*` is a wildcard. By default, all other columns."""
 
 
 class Query(Section):
@@ -124,12 +124,12 @@ class JoinConfig(Section):
     """How far a join looks, and how much memory it may use."""
 
     horizon: Duration = timedelta(hours=24)
-    """For how long a file that lands late still leads to a new join."""
+    """For how long a log file that arrives late still causes its window to be joined again."""
     lookback: Duration = timedelta(minutes=15)
     """How far beyond a window decisions are read, to recognise a retry across its edge. It also allows for
     [slow clocks](logs.md#rules)."""
     memory_mb: int = Field(1024, ge=256)
-    """DuckDB's memory, beyond which it spills to the temporary folder."""
+    """DuckDB's memory in MB, beyond which it spills to the temporary folder."""
 
 
 class LogFormat(NamedTuple):

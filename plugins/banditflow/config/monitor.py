@@ -14,14 +14,14 @@ MetricName = Annotated[str, StringConstraints(min_length=1, max_length=MAX_NAME)
 
 
 class MonitorConfig(Section):
-    """Where alerts go, and what an alarm sets off."""
+    """Where alerts go, and what happens on an alarm."""
 
     webhook: str | None = None
     """The id of an HTTP or Slack webhook connection, for [alerts](monitoring.md#alerts)."""
     on_alarm: Literal["alert", "freeze", "baseline"] = "alert"
-    """What an alarm sets off. All but `alert` also [act](monitoring.md#recovery)."""
+    """What happens on an alarm. `freeze` and `baseline` alert, and also [act](monitoring.md#recovery)."""
     recover: bool = True
-    """`false` neither explores more nor leaves older rows out after a fall."""
+    """Whether to explore more, and to train without older rows, after the reward has dropped."""
 
     @model_validator(mode="after")
     def _holds_no_secret(self) -> Self:
@@ -39,7 +39,7 @@ class Guardrail(Section):
     """The rise that is allowed, such as 0.1 for 10% above the live model and above the
     [reference](monitoring.md#guardrails)."""
     max_decrease: float | None = Field(None, ge=0, le=1)
-    """The fall that is allowed, as such a share."""
+    """The fall that is allowed, such as 0.1 for 10% below the live model and below the reference."""
     wait: Duration | None = Field(None, exclude_if=lambda wait: wait is None)
     """How long after its decision a line of this metric counts; by default, `rewards.wait`."""
 

@@ -29,21 +29,22 @@ class Rewards(Section):
     wait: Duration = timedelta(minutes=10)
     """How long after its decision a reward counts."""
     grace: Duration = timedelta(minutes=2)
-    """Time for log files to land. A window closes at its end + wait + grace."""
+    """The time allowed for log files to arrive. A window closes at its end + wait + grace."""
     default: float = 0
     """The reward of a decision that got none."""
     combine: Literal["first", "last", "sum", "mean", "max"] = "sum"
-    """What counts, of several rewards for one decision."""
+    """How several rewards for one decision are combined."""
     match: Literal["event_id", "unit_id"] = "event_id"
-    """`unit_id` credits a reward to its [unit's decisions](campaign.md#rewards-by-unit)."""
+    """What ties a reward to its decision. `unit_id` credits it to its [unit's
+    decisions](campaign.md#rewards-by-unit)."""
     credit: Literal["last", "first", "equal"] = "last"
-    """Which of a unit's decisions earn its reward."""
+    """With `match: unit_id`, which of a unit's decisions earn its reward."""
     cap: float | None = None
-    """Training and the gate take any larger reward as this one. Joins, estimates and the lift keep the raw
+    """Training and the gate clip larger rewards to this value. Joins, estimates and the lift keep the raw
     values. Changing it rebuilds the model."""
     outliers: Literal["tame", "keep"] = "tame"
-    """`keep` lets a lone reward [far beyond all others](gate.md#outliers) count as it is. Changing it
-    rebuilds the model."""
+    """`tame` clips a lone reward [far beyond all others](gate.md#outliers), and `keep` lets it count as it
+    is. Changing it rebuilds the model."""
     parts: dict[MetricName, RewardPart] = Field(default_factory=dict, max_length=MAX_PARTS)
     """[Metrics that add to the reward](rewards.md), by name, each with its weight and wait."""
 

@@ -31,9 +31,9 @@ class ServingConfig(Section):
     url: Annotated[str, AfterValidator(_plain_address)] | None = None
     """Where the server listens. With it, the DAG waits until a deploy is being served."""
     flush: Duration = timedelta(seconds=5)
-    """How often the server ships its log lines; never longer than half the grace."""
+    """How often the server writes its buffered log lines to the logs; at least twice in `rewards.grace`."""
     spool: LocationText | None = None
-    """A local folder outside the store, for unshipped lines and the last good model. By default one in
+    """A local folder outside the store, for buffered log lines and the last good model. By default one in
     `BANDITFLOW_SPOOLS`, or else in `~/.banditflow/spool`."""
     spool_mb: int = Field(1024, ge=1)
     """The spool's limit in MiB, for all workers together."""

@@ -18,9 +18,10 @@ class Sticky(Section):
     duration: Annotated[Duration, Field(ge=timedelta(seconds=1))]
     """For how long after its decision a unit keeps its action. A change also applies to earlier decisions."""
     postgres: str | None = None
-    """The id of Airflow's connection to PostgreSQL. Outside Airflow, `AIRFLOW_CONN_ID` gives the address."""
+    """The id of Airflow's connection to PostgreSQL. Outside Airflow, give its address in the environment
+    variable `AIRFLOW_CONN_` plus that id in capitals."""
     dynamodb: TableName | None = None
-    """The name of [a DynamoDB table](price-test.md#several-machines)."""
+    """The name of [a DynamoDB table](price-test.md#several-machines) in which to keep the actions."""
 
     @field_validator("duration", mode="before")
     @classmethod

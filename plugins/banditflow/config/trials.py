@@ -25,11 +25,11 @@ class Resources(Section):
     """The machine that a candidate needs."""
 
     cpus: Cpus | None = None
-    """Reserved on Ray; elsewhere, a cap on threads."""
+    """The CPUs to reserve on Ray; elsewhere, the most threads to use."""
     gpus: Gpus | None = None
-    """Reserved on Ray."""
+    """The GPUs to reserve on Ray."""
     instance_type: InstanceType | None = None
-    """On SageMaker. By default, `aws.training.instance_type`."""
+    """The instance type on SageMaker. By default, `aws.training.instance_type`."""
 
 
 class TrialConfig(BaseModel):
@@ -54,16 +54,16 @@ class Candidate(Resources):
     name: str | None = Field(None, min_length=1, max_length=MAX_LABEL)
     """The mapped task's label. By default, made from its settings."""
     learner: AnyLearner | None = None
-    """By default, the experiment's."""
+    """The candidate's learner. By default, the experiment's."""
     train: TrainConfig = TrainConfig()
-    """What differs from the experiment's."""
+    """The keys of `train` that differ from the experiment's."""
     grid: dict[str, Annotated[tuple[JsonValue, ...], BeforeValidator(as_list), Field(min_length=1)]] = Field(
         default_factory=dict
     )
     """Lists of values for keys of `learner` or `train`, or for your own learner's options. Each combination
     is a trial."""
     max_failures: MaxFailures | None = None
-    """By default, `trials.max_failures`."""
+    """This candidate's own `trials.max_failures`."""
 
     def expand(self, learner: AnyLearner, training: TrainConfig, max_failures: int) -> Iterator[TrialConfig]:
         """Yield each point of the grid. The arguments fill in what this candidate leaves open."""
@@ -99,9 +99,9 @@ class Checkpoints(Section):
     every: int = Field(1, ge=1)
     """Iterations between checkpoints. There is always one at the end."""
     keep: int = Field(2, ge=1)
-    """How many of the best are kept. The latest is kept too."""
+    """How many of the best checkpoints are kept. The latest is kept too."""
     by: str | None = None
-    """The metric that ranks them. The best becomes the model; without a metric, the last does."""
+    """The metric that ranks checkpoints. The best becomes the model; without a metric, the last does."""
 
 
 class Stop(Section):
@@ -110,11 +110,11 @@ class Stop(Section):
     iterations: int = Field(MAX_ITERATIONS, ge=1, le=MAX_ITERATIONS)
     """The most iterations. The default is also the highest value allowed."""
     time: Duration | None = None
-    """Time spent learning, over all attempts. It is checked between iterations."""
+    """The most time to spend learning, over all attempts. It is checked between iterations."""
     at_least: dict[str, float] = Field(default_factory=dict)
-    """Metrics, and the values up to which they must rise, as in `{reward: 0.9}`."""
+    """Metrics, and the values that they must rise to for the trial to stop, as in `{reward: 0.9}`."""
     at_most: dict[str, float] = Field(default_factory=dict)
-    """Metrics, and the values to which they must fall, as in `{loss: 0.01}`."""
+    """Metrics, and the values that they must fall to for the trial to stop, as in `{loss: 0.01}`."""
 
 
 def _expand_bare_learners(value: object) -> list[object]:
@@ -136,7 +136,7 @@ class Trials(Section):
     stop: Stop = Stop()
     """When a trial ends early."""
     max_failures: MaxFailures = 3
-    """Failures after which a trial is still retried; `-1` for no limit."""
+    """How many times a failed trial is retried; `-1` for no limit."""
 
     def expand(self, learner: AnyLearner, training: TrainConfig) -> list[TrialConfig]:
         """Return one configuration for each candidate and each point of its grid."""
@@ -177,18 +177,18 @@ class Ray(Section):
     connection: str = "ray_default"
     """Airflow's connection with the dashboard's host and port, and the cluster's token as password."""
     cpus: Cpus = 1
-    """For each job, unless its candidate says otherwise."""
+    """The CPUs of each job, unless its candidate says otherwise."""
     gpus: Gpus = 0
-    """For each job, unless its candidate says otherwise."""
+    """The GPUs of each job, unless its candidate says otherwise."""
     evaluate: bool = False
-    """Run evaluations there too."""
+    """Whether to run evaluations on Ray too."""
     python: str = Field("python", min_length=1)
-    """The cluster's interpreter."""
+    """The Python interpreter on the cluster."""
     runtime_env: Annotated[dict[str, JsonValue], AfterValidator(_require_addresses)] = Field(
         default_factory=dict
     )
-    """Passed to Ray. `working_dir` and `py_modules` take addresses, not paths. Keep secrets out."""
+    """Ray's runtime environment. `working_dir` and `py_modules` take URLs, not paths. Keep secrets out."""
     poll: Timeout = timedelta(seconds=5)
-    """How often a job is asked about."""
+    """How often a job's status is checked."""
     timeout: Timeout = timedelta(hours=1)
     """How long a job may take."""

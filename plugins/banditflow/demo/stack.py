@@ -30,7 +30,7 @@ STOP_SECONDS = 20
 # The log servers would listen on every interface, and one machine has no need of them.
 AIRFLOW_PARTS = {
     "dag-processor": ["airflow", "dag-processor"],
-    "scheduler": ["banditflow.demo.warm_start", "scheduler", "--skip-serve-logs"],
+    "scheduler": ["banditflow.demo.preloaded_airflow", "scheduler", "--skip-serve-logs"],
     "triggerer": ["airflow", "triggerer", "--skip-serve-logs"],
 }
 

@@ -103,6 +103,7 @@ def visit(client: httpx.Client, world: World, event_id: str | None = None, *, br
 
 
 def _post(client: httpx.Client, route: str, **body: Any) -> Any:
+    """Call the server directly. `Client` would stamp rewards with the real time, and not the replay's."""
     try:
         answer = client.post(route, json=body)
     except httpx.TransportError as error:

@@ -138,13 +138,17 @@ def portable_settings(experiment: Experiment) -> dict[str, Any]:
     return {"name": experiment.name, "store": experiment.store, "aws": aws, **ray, **clouds}
 
 
+def open_session(experiment: Experiment) -> ConnectionSession:
+    """Return a session with the connections that an experiment names."""
+    aws, gcp, azure = experiment.aws, experiment.gcp, experiment.azure
+    return ConnectionSession(aws.connection, aws.region, gcp=gcp.connection, azure=azure.connection)
+
+
 def open_store(experiment: Experiment) -> "Store":
     """Open an experiment's store with the connections that it names."""
     from banditflow.store.store import Store
 
-    aws, gcp, azure = experiment.aws, experiment.gcp, experiment.azure
-    session = ConnectionSession(aws.connection, aws.region, gcp=gcp.connection, azure=azure.connection)
-    return Store(experiment, clock, session=session)
+    return Store(experiment, clock, session=open_session(experiment))
 
 
 def open_portable_store(settings: dict[str, Any]) -> "Store":

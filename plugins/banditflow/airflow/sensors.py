@@ -7,11 +7,12 @@ from airflow.providers.standard.triggers.temporal import DateTimeTrigger
 from airflow.sdk import BaseSensorOperator, Context, PokeReturnValue
 from airflow.sdk.exceptions import AirflowSensorTimeout, AirflowSkipException
 
+from banditflow.airflow.connections import portable_settings
 from banditflow.airflow.form import Form
 from banditflow.airflow.operators.base import WAIT_RETRY_DELAY, ExperimentTask, Summary, task_doc
 from banditflow.airflow.run_plan import RunPlan, describe_run, describe_task, plan_run
 from banditflow.airflow.task_try import TaskTry
-from banditflow.airflow.triggers import ModelLiveTrigger, ServerSettings, ask_server
+from banditflow.airflow.triggers import ModelLiveTrigger, ask_server
 from banditflow.backends.server import server_of
 from banditflow.config.experiment import windows_of
 from banditflow.errors import ConfigError
@@ -175,17 +176,16 @@ class ModelLiveSensor(_Sensor):
         return {"revision": event["revision"]}
 
     def poke(self, context: Context) -> PokeReturnValue:
-        server, experiment, revision = self._target(context)
-        live, detail = ask_server(server, experiment, revision)
+        settings, server, revision = self._target(context)
+        live, detail = ask_server(settings, server, revision)
         self._last_answer = {"live": live, "revision": revision, "detail": detail}
         self.log.info("%s%s.", detail, "" if live else f"; waiting for revision {revision}")
         return PokeReturnValue(live, {"revision": revision})
 
-    def _target(self, context: Context) -> tuple[ServerSettings, str, int]:
-        """Return the server to ask, and the experiment and revision that it should serve."""
+    def _target(self, context: Context) -> tuple[dict[str, Any], str, int]:
+        """Return the experiment's portable settings, the server to ask, and the revision to wait for."""
         task = TaskTry(self.config, context)
-        aws = task.experiment.aws
-        if not (name := server_of(task.experiment)):
+        if not (server := server_of(task.experiment)):
             raise ConfigError(
                 f"{task.experiment.name} has no serving.url or aws.endpoint, so there is no server to ask."
             )
@@ -193,8 +193,7 @@ class ModelLiveSensor(_Sensor):
         revision = revision or task.store.ledger.state().serving.revision
         if not str(revision).isdecimal():
             raise ConfigError(f"revision is {revision!r}: give a whole number.")
-        server = {"name": name, "connection": aws.connection, "region": aws.region}
-        return server, task.experiment.name, int(revision)
+        return portable_settings(task.experiment), server, int(revision)
 
 
 def _skip_if_too_many_runs(task: TaskTry) -> None:

@@ -13,8 +13,9 @@ from uuid import UUID
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 from pydantic import BaseModel
 
-from banditflow.airflow.connections import ConnectionSession, open_portable_store
+from banditflow.airflow.connections import open_portable_store, open_session
 from banditflow.backends.server import NO_USABLE_ANSWER, served_revision
+from banditflow.config.experiment import Experiment
 from banditflow.runtime import cached_property
 from banditflow.times import EPOCH, now
 
@@ -26,7 +27,6 @@ MAX_POLL_SECONDS = 300
 PAUSE_POLL_SECONDS = 5
 APPROVAL_POLL_SECONDS = 5
 SERVER_TIMEOUT_SECONDS = 10
-ServerSettings = dict[str, Any]  # `name`, a URL or a SageMaker endpoint; AWS's `connection` and `region`
 
 
 class RemoteJob(BaseModel):
@@ -190,27 +190,27 @@ class ApprovalTrigger(_Trigger):
 class ModelLiveTrigger(_Trigger):
     """Fires once the server has the revision, or at the deadline, with the server's last answer."""
 
-    server: ServerSettings
-    experiment: str
+    settings: dict[str, Any]  # from `portable_settings`
+    server: str  # a URL, or the name of a SageMaker endpoint
     revision: int
     deadline: float
     poll_seconds: float
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         while True:
-            live, detail = await asyncio.to_thread(ask_server, self.server, self.experiment, self.revision)
+            live, detail = await asyncio.to_thread(ask_server, self.settings, self.server, self.revision)
             if live or now().timestamp() >= self.deadline:
                 yield TriggerEvent({"live": live, "detail": detail, "revision": self.revision})
                 return
             await asyncio.sleep(self.poll_seconds)
 
 
-def ask_server(server: ServerSettings, experiment: str, revision: int) -> tuple[bool, str]:
+def ask_server(settings: dict[str, Any], server: str, revision: int) -> tuple[bool, str]:
     """Return whether the server has reached a revision, and its answer in words."""
-    name = server["name"] if "://" in server["name"] else f"the endpoint {server['name']}"
-    session = ConnectionSession(server["connection"], server["region"])
+    name, experiment = server if "://" in server else f"the endpoint {server}", settings["name"]
+    session = open_session(Experiment.model_validate(settings))
     try:
-        served_experiment, served = served_revision(session, server["name"], SERVER_TIMEOUT_SECONDS)
+        served_experiment, served = served_revision(session, server, SERVER_TIMEOUT_SECONDS)
     except NO_USABLE_ANSWER as error:  # it may be restarting
         return False, f"{name} gave no usable answer ({type(error).__name__}: {error})"
     if served_experiment != experiment:

@@ -15,6 +15,7 @@ from banditflow.jobs.spec import Spec, load_spec
 from banditflow.jobs.train.spec import TrainSpec
 from banditflow.storage.location import Location
 from banditflow.store.catalogues import with_bases
+from banditflow.store.ledger.format import MANIFEST
 from banditflow.store.outputs import folder_of
 from banditflow.store.store import Store, StoreFiles
 
@@ -42,7 +43,7 @@ def files_of(files: StoreFiles, outputs: Iterable[str]) -> list[str]:
     manifests += filter(None, map(files.outputs.find, catalogues))
     paths = []
     for manifest in manifests:
-        paths += [f"{folder_of(manifest.id)}/manifest.json", *map(manifest.path, manifest.files)]
+        paths += [f"{folder_of(manifest.id)}/{MANIFEST}", *map(manifest.path, manifest.files)]
     return paths
 
 

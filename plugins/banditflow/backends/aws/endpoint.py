@@ -82,8 +82,7 @@ class EndpointWork:
         self.service = Endpoints(store)
         self.timeout, self.poll = settings.timeout, experiment.aws.poll
         self._server_yaml = _yaml_for_servers(experiment)
-        self._folder = store.root / "endpoint"
-        self._file = self._folder / f"experiment-{digest(self._server_yaml)}.yaml"
+        self._file = store.root / "endpoint" / f"experiment-{digest(self._server_yaml)}.yaml"
         self._environment = {EXPERIMENT_VARIABLE: str(self._file)}
         self._container = {"Image": experiment.aws.image, "Environment": self._environment}
         self._model = {

@@ -132,7 +132,7 @@ class SplitBatchOperator(BatchTask):
             attempt.remove_work()
             raise
         plan = result.plan
-        summary: Summary = {"store": str(store.root), "batch_id": batch_id, "attempt": attempt.id}
+        summary: Summary = {"store": store.experiment.store, "batch_id": batch_id, "attempt": attempt.id}
         summary |= {"name": options.name, "contexts": plan and plan.contexts}
         task.instance.xcom_push("batch", summary | {"shards": self.shards, "report": result.report()})
         return _shards(self.shards, len(plan.partitions) if plan and store.experiment.max_share else 0)

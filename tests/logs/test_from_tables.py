@@ -11,7 +11,7 @@ from banditflow.config.logs import LogFormat
 from banditflow.errors import DataError
 from banditflow.logs import lines
 from banditflow.logs.from_tables import table_lines
-from banditflow.logs.line_removal import scrubbed
+from banditflow.logs.line_removal import without_lines
 from banditflow.retention import erase
 from banditflow.storage.location import Location
 from tests.rig import START, decision, hours
@@ -123,7 +123,7 @@ def test_removing_a_row_blanks_all_its_lines_and_no_others(tmp_path):
     content = f'{above}\nevent_id,reward\n"c8\nbob",1\n\n{below}c9,3\n'
     (tmp_path / "rewards.csv").write_bytes(content.encode())
     file = Location.of(str(tmp_path / "rewards.csv"))
-    result = scrubbed(file, "rewards", LogFormat(), lambda fields, text: b"ann" in text)
+    result = without_lines(file, "rewards", LogFormat(), lambda fields, text: b"ann" in text)
     assert result.blanked == {content.index(row): row.encode() for row in (above, below)}
 
 

@@ -18,7 +18,7 @@ from banditflow.monitoring.condition import check_condition
 from banditflow.monitoring.summary import ExperimentSummary, monitor_changes
 from banditflow.report.page import render
 from banditflow.steps import deploy, evaluate, monitor
-from banditflow.storage.webhooks import webhook_of
+from banditflow.storage.connections import webhook_of
 from banditflow.store.ledger.records import Evaluation
 from banditflow.times import to_ms
 from tests.rig import HOUR, START, Rig, by_sign, decision, hours, reward

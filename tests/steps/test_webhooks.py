@@ -13,8 +13,8 @@ from banditflow.errors import ConfigError
 from banditflow.messages.message import Message
 from banditflow.monitoring import alerts
 from banditflow.monitoring.webhook import post_to_webhook
+from banditflow.storage.connections import Webhook
 from banditflow.storage.session import Session
-from banditflow.storage.webhooks import Webhook
 from banditflow.store.ledger.records import Finding
 from tests.receiver import receiving
 from tests.rig import START

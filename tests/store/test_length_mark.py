@@ -11,7 +11,7 @@ from banditflow.store.ledger import journal
 
 @pytest.fixture
 def google(rig, monkeypatch):
-    """A Tail whose mark lies in a bucket that, like Google's, refuses a second write within a second."""
+    """A JournalReader whose mark lies in a bucket that, like Google's, refuses a second write within a second."""
     google = SimpleNamespace(now=100.0, writes=[], is_away=False)
 
     def pipe_file(path, content):
@@ -22,12 +22,14 @@ def google(rig, monkeypatch):
 
     def commit(number):
         google.entries.write(number, b"{}")
-        google.tail.wrote(number, b"{}")
+        google.reader.note_written(number, b"{}")
 
     fs = SimpleNamespace(protocol="gs", pipe_file=pipe_file, cat_file=lambda path: google.writes[-1][1])
     monkeypatch.setattr(journal, "time", SimpleNamespace(monotonic=lambda: google.now))
     google.entries, google.commit = journal.FileJournal(rig.store.root / "ledger"), commit
-    google.tail = journal.Tail(google.entries, Location(fs, "bucket/length"), rig.store.root / "joins")
+    google.reader = journal.JournalReader(
+        google.entries, Location(fs, "bucket/length"), rig.store.root / "joins"
+    )
     return google
 
 
@@ -36,15 +38,15 @@ def test_a_burst_is_noted_once_a_second_and_the_next_read_notes_its_end(google, 
         google.commit(number)
         google.now += 0.25
     google.now += 1
-    google.tail.after(10)
+    google.reader.entries_after(10)
     assert [content for _, content in google.writes] == [b"1", b"5", b"9", b"10"]
     (rig.store.root / "ledger/0000000010.json").remove()
     with pytest.raises(DataError, match="entry 10 is missing"):
-        google.tail.after(0)
+        google.reader.entries_after(0)
 
 
 def test_an_entry_counts_although_its_length_cannot_be_noted(google):
     google.commit(1)
     google.now, google.is_away = google.now + 1, True
     google.commit(2)
-    assert len(google.tail.after(0)) == 2
+    assert len(google.reader.entries_after(0)) == 2

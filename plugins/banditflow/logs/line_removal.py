@@ -23,11 +23,11 @@ from banditflow.tables.files import PARQUET_MAGIC
 from banditflow.tables.mapping import MappedTable
 from banditflow.tables.parquet import spark_times
 
-RemovalTest = Callable[[Fields, bytes], bool]  # whether to remove a line, by its fields and its text
+LinePredicate = Callable[[Fields, bytes], bool]  # whether to remove a line, by its fields and its text
 
 
 @dataclass
-class Scrubbed:
+class CleanedLog:
     """A file's new content. In a plain file, spaces replace the lines, so that its writer can go on."""
 
     content: bytes
@@ -46,9 +46,9 @@ class Scrubbed:
             raise BusyFileError(file)
 
 
-def scrubbed(
-    file: Location, role: Role, log_format: LogFormat, should_remove: RemovalTest
-) -> Scrubbed | None:
+def without_lines(
+    file: Location, role: Role, log_format: LogFormat, should_remove: LinePredicate
+) -> CleanedLog | None:
     """Return the file without the chosen lines, or None if there are none. Raise DataError if unreadable."""
     content = file.read_existing()
     if is_gzip := content.startswith(GZIP_MAGIC):
@@ -65,7 +65,7 @@ def scrubbed(
             for mapped in log_table(snapshot, role, log_format)
             if should_remove(_fields_of_row(mapped), mapped.row.as_json())
         ]
-        result = Scrubbed(_parquet_without(content, removed)) if removed else None
+        result = CleanedLog(_parquet_without(content, removed)) if removed else None
     elif is_table(file.name) or starts_like_table(content, file, role, log_format):
         result = _text_without(
             content, _records(log_table(snapshot, role, log_format), content), should_remove
@@ -74,12 +74,12 @@ def scrubbed(
         raise DataError(f"{file} is not JSON lines")
     else:
         result = _text_without(content, _lines(content), should_remove)
-    return Scrubbed(gzip.compress(result.content, compresslevel=6)) if result and is_gzip else result
+    return CleanedLog(gzip.compress(result.content, compresslevel=6)) if result and is_gzip else result
 
 
 def _text_without(
-    content: bytes, records: Iterator[tuple[int, bytes, Fields]], should_remove: RemovalTest
-) -> Scrubbed | None:
+    content: bytes, records: Iterator[tuple[int, bytes, Fields]], should_remove: LinePredicate
+) -> CleanedLog | None:
     blanked, partial_line = {}, None
     for offset, text, fields in records:
         if should_remove(fields, text):
@@ -93,7 +93,7 @@ def _text_without(
     remaining = bytearray(content)
     for offset, text in blanked.items():
         remaining[offset : offset + len(text)] = as_spaces(text)
-    return Scrubbed(bytes(remaining), blanked, partial_line)
+    return CleanedLog(bytes(remaining), blanked, partial_line)
 
 
 def _lines(content: bytes) -> Iterator[tuple[int, bytes, Fields]]:

@@ -13,7 +13,7 @@ from banditflow.config.logs import Query
 from banditflow.logs.firehose import MAX_RECORD_BYTES, put_lines
 from banditflow.schema import Role
 from banditflow.storage.digests import digest
-from banditflow.storage.location import Location, Root
+from banditflow.storage.location import Location, StoreFolder
 from banditflow.times import Clock
 
 QUERIES = "queries"
@@ -35,7 +35,9 @@ class LineFilter(Protocol):
 class LogLocations:
     """The named locations of an experiment's decisions and rewards."""
 
-    def __init__(self, store: Root, experiment: Experiment, clock: Clock, line_filter: LineFilter) -> None:
+    def __init__(
+        self, store: StoreFolder, experiment: Experiment, clock: Clock, line_filter: LineFilter
+    ) -> None:
         self._store, self.experiment, self.clock, self._filter = store, experiment, clock, line_filter
         self.locate, self.cache = store.locate, store.cache
         self.decisions, self.rewards = self._names("decisions"), self._names("rewards")
@@ -60,12 +62,12 @@ class LogLocations:
         return ", ".join(str(self.locate(name)) for name in self.decisions)
 
     def is_configured(self, name: str) -> bool:
-        """Return whether a place lies in one that the experiment's file names. A form may name any other."""
+        """Return whether a location lies in one that the experiment's file names. A form may name any other."""
         configured = (self._store.root, *map(self.locate, (*self.decisions, *self.rewards)))
         return any(f"{self.locate(name)}/".startswith(f"{location}/") for location in configured)
 
     def owns(self, name: str) -> bool:
-        """Return whether a place lies in the store."""
+        """Return whether a location lies in the store."""
         return f"{self.locate(name)}/".startswith(f"{self._store.root}/")
 
     def server_location(self, role: Role) -> Location:

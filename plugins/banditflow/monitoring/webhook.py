@@ -18,7 +18,7 @@ from urllib.request import (
     build_opener,
 )
 
-from banditflow.storage.webhooks import Webhook
+from banditflow.storage.connections import Webhook
 
 WEBHOOK_TIMEOUT_SECONDS = 10
 WEBHOOK_TRIES = 4

@@ -57,10 +57,10 @@ def store_resources(store: Store) -> Iterator[Resource]:
         journal = DynamoJournal(store.session, dynamodb.table, experiment.name, root / "ledger")
         if journal.is_of_this_store() and (numbers := journal.numbers()):
             yield Resource(f"the ledger in {journal}", partial(journal.delete, numbers))
-    in_ledger = [place for place in _places_in(root / "ledger") if place != root / DELETED]
-    if files := [place for place in in_ledger if _has_our_name(place, "ledger")]:
+    in_ledger = [location for location in _children(root / "ledger") if location != root / DELETED]
+    if files := [location for location in in_ledger if _has_our_name(location, "ledger")]:
         yield Resource(f"{root}/ledger", partial(remove_files, files))
-    yield from (_kept_user_file(place) for place in in_ledger if not _has_our_name(place, "ledger"))
+    yield from (_kept_user_file(location) for location in in_ledger if not _has_our_name(location, "ledger"))
     yield Resource(f"{root / DELETED}, so that the DAG does not start the experiment afresh")
     for sentence in protection(root).describe():
         yield Resource(f"any copies in the bucket. {sentence.removesuffix('.')}")
@@ -76,37 +76,39 @@ def has_unnamed_database(store: Store) -> bool:
 def _folder_resources(folder: Location, prefix: str, ours: set[str]) -> Iterator[Resource]:
     """Yield what lies in a folder of the store. `prefix` is its relative path, with a final slash."""
     # SQLite's file outlasts the sticky marker, or a repeat would look for a database elsewhere.
-    for place in sorted(_places_in(folder), key=lambda place: place.name == SQLITE_FOLDER):
-        name = prefix + place.name
+    for location in sorted(_children(folder), key=lambda location: location.name == SQLITE_FOLDER):
+        name = prefix + location.name
         if name == "ledger":  # it goes last
             continue
         may_hold_ours = name in FOLDERS or any(other.startswith(f"{name}/") for other in ours)
-        if place.is_local and Path(place.path).is_symlink():
-            yield Resource(f"{place}, a link")
-        elif name in ours and any(place / marker in _places_in(place) for marker in ("ledger", "store-id")):
-            yield Resource(f"{place}, which is another store")
-        elif name in ours or _has_our_name(place, prefix[:-1]) or _holds_only_our_files(place, name):
-            yield Resource(str(place), place.remove_tree)
-        elif may_hold_ours and _places_in(place) != [place]:
-            yield from _folder_resources(place, f"{name}/", ours)
+        if location.is_local and Path(location.path).is_symlink():
+            yield Resource(f"{location}, a link")
+        elif name in ours and any(
+            location / marker in _children(location) for marker in ("ledger", "store-id")
+        ):
+            yield Resource(f"{location}, which is another store")
+        elif name in ours or _has_our_name(location, prefix[:-1]) or _holds_only_our_files(location, name):
+            yield Resource(str(location), location.remove_tree)
+        elif may_hold_ours and _children(location) != [location]:
+            yield from _folder_resources(location, f"{name}/", ours)
         else:
-            yield _kept_user_file(place)
+            yield _kept_user_file(location)
 
 
-def _places_in(folder: Location) -> list[Location]:
+def _children(folder: Location) -> list[Location]:
     """List a folder. A file lists itself."""
     paths = {entry.location.path.rstrip("/") for entry in folder.entries()}
     return [Location(folder.fs, path) for path in sorted(paths)]
 
 
-def _has_our_name(place: Location, folder: str) -> bool:
+def _has_our_name(location: Location, folder: str) -> bool:
     """Return whether banditflow gives this name to what it writes into that folder of the store."""
-    return folder in FOLDERS and bool(re.fullmatch(f"{_WITH_DIGEST}|{FOLDERS[folder]}", place.name))
+    return folder in FOLDERS and bool(re.fullmatch(f"{_WITH_DIGEST}|{FOLDERS[folder]}", location.name))
 
 
-def _holds_only_our_files(place: Location, name: str) -> bool:
-    return name in FOLDERS and all(_has_our_name(inner, name) for inner in _places_in(place))
+def _holds_only_our_files(location: Location, name: str) -> bool:
+    return name in FOLDERS and all(_has_our_name(inner, name) for inner in _children(location))
 
 
-def _kept_user_file(place: Location) -> Resource:
-    return Resource(f"{place}, which banditflow did not write")
+def _kept_user_file(location: Location) -> Resource:
+    return Resource(f"{location}, which banditflow did not write")

@@ -48,7 +48,7 @@ class ErasableFiles:
     def __init__(self, store: Store) -> None:
         self._store = store
         self.links: set[str] = set()  # links are not followed, since they may lead out of the store
-        self.places = self._log_places()
+        self.log_folders = self._log_folders()
 
     def name_of(self, file: Location) -> str:
         """Return a file's path relative to the store."""
@@ -72,24 +72,24 @@ class ErasableFiles:
             for entry in Location.of(str(spool)).entries()
             if entry.location.name.endswith(".jsonl")
         ]
-        for place, role in self.places.items():
+        for folder, role in self.log_folders.items():
             files += [
-                ErasableFile(entry, role) for entry in self._walk(place, scope, scope.since, named_folders)
+                ErasableFile(entry, role) for entry in self._walk(folder, scope, scope.since, named_folders)
             ]
-        return list({file.listed.location: file for file in files}.values())  # places may overlap
+        return list({file.listed.location: file for file in files}.values())  # folders may overlap
 
-    def _log_places(self) -> dict[Location, Role]:
+    def _log_folders(self) -> dict[Location, Role]:
         """Return the folders of logs, decisions first, including those of queries that were removed."""
         store = self._store
-        places: dict[Location, Role] = {}
+        roles: dict[Location, Role] = {}
         queries = [entry.location for entry in (store.root / QUERIES).entries()]
         for role in get_args(Role):
             names = (role, *getattr(store.logs, role))  # the default folder, and the configured ones
-            folders = [store.locate(name) for name in names if store.logs.owns(name)]
-            folders += [query for query in queries if query.name.startswith(role)]
-            for place in folders:
-                places.setdefault(place, role)
-        return places
+            locations = [store.locate(name) for name in names if store.logs.owns(name)]
+            locations += [query for query in queries if query.name.startswith(role)]
+            for folder in locations:
+                roles.setdefault(folder, role)
+        return roles
 
     def _outputs(self, scope: FileScope, named_folders: set[str]) -> list[Location]:
         root = self._store.root
@@ -100,11 +100,11 @@ class ErasableFiles:
         ]
 
     def _walk(
-        self, place: Location, scope: FileScope, since: float, named_folders: set[str]
+        self, folder: Location, scope: FileScope, since: float, named_folders: set[str]
     ) -> Iterator[ListedFile]:
-        for entry in place.entries():
+        for entry in folder.entries():
             name = self.name_of(entry.location)
-            if place.is_local and Path(entry.location.path).is_symlink():
+            if folder.is_local and Path(entry.location.path).is_symlink():
                 self.links.add(name)
             elif not entry.is_folder:
                 has_data = entry.size and not _is_checksum(entry)

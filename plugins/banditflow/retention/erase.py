@@ -13,7 +13,7 @@ from banditflow.monitoring.lift.measure import update_lift
 from banditflow.retention.erasable_files import ErasableFile, FileScope
 from banditflow.retention.erase_files import ErasureMatches, FileEraser
 from banditflow.storage.digests import digest
-from banditflow.storage.rewriting import DAY
+from banditflow.storage.rewriting import DAY_SECONDS
 from banditflow.storage.versions import Protection, protection
 from banditflow.store.assignments.assignments import FOLDER as STICKY_FOLDER
 from banditflow.store.assignments.assignments import Assignments
@@ -83,7 +83,7 @@ def run(store: Store, units: Collection[str], *, dry_run: bool = False) -> dict[
         "models": models,
         "not_found": missing,
         "replaces_live": state.serving.live in models,
-        "not_owned": _places_outside_store(store),
+        "not_owned": _copies_outside_store(store),
         "unreadable": [matches.unreadable[name] for name, why in matches.left.items() if why == "unreadable"],
         "left": matches.left,
         "without_unit_id": len(matches.without_unit),
@@ -126,7 +126,7 @@ def erase_from_new_files(
     new_files = FileScope(
         since=before.swept - MAX_CLOCK_SKEW_SECONDS,
         older_since=before.listed - MAX_CLOCK_SKEW_SECONDS,
-        lists_all=read is None or before.listed < time.time() - DAY,
+        lists_all=read is None or before.listed < time.time() - DAY_SECONDS,
         named=read or (),
         retried={*before.left, *before.waiting},
     )
@@ -162,9 +162,9 @@ class _Search:
         """Erase the units from the files in a scope, and from those that changed meanwhile."""
         store, eraser, matches = self._store, self._eraser, self._eraser.matches
         began, version = time.time(), self._erased.version
-        self._pass(files := eraser.files.within(scope))
+        self._scan_and_apply(files := eraser.files.within(scope))
         if not self._dry_run and (scope.is_everything or matches.changed):
-            self._pass(self._changed_meanwhile(scope, files, began))
+            self._scan_and_apply(self._changed_meanwhile(scope, files, began))
         if scope.lists_all or scope.retried or matches.changed:
             self.protection = protection(store.root / FOLDER)
             if self.protection.versioned is not False:
@@ -180,7 +180,7 @@ class _Search:
         matches.left |= dict.fromkeys(sorted(eraser.files.links), "link")
         return matches, progress
 
-    def _pass(self, files: list[ErasableFile]) -> None:
+    def _scan_and_apply(self, files: list[ErasableFile]) -> None:
         eraser, known = self._eraser, len(self._eraser.matches.rows)
         eraser.scan(files)
         if not self._dry_run:
@@ -230,7 +230,7 @@ class _Search:
         ]
         until, days = before.soft_deleted_until, self.protection.soft_delete_days
         if days and scope.is_everything and (matches.changed or matches.versions):
-            until = time.time() + days * DAY
+            until = time.time() + days * DAY_SECONDS
         return ErasureProgress(
             version=version,
             swept=began,
@@ -266,17 +266,17 @@ def _as_done(name: str, state: State) -> Erasure | None:
     return None if erasure.done else erasure.model_copy(update={"done": True, "as_of": state.length})
 
 
-def _places_outside_store(store: Store) -> list[str]:
-    """Return the places outside the store from which a person has to erase the units."""
+def _copies_outside_store(store: Store) -> list[str]:
+    """Return the names outside the store from which a person has to erase the units."""
     logs, state = store.logs, store.ledger.whole_state()
     overridden = (name for segment in state.timeline for name in segment.join.rewards_from)
-    places = (*logs.decisions, *logs.rewards, *overridden)
+    names = (*logs.decisions, *logs.rewards, *overridden)
     queries = (*logs.queries("decisions").values(), *logs.queries("rewards").values())
     known = {*logs.decisions, *logs.rewards}
     was_sticky = not store.experiment.sticky and (store.root / STICKY_FOLDER).entries()
     return [
         *(["the database of sticky actions, which the file no longer names"] if was_sticky else []),
-        *dict.fromkeys(str(store.locate(name)) for name in places if not (logs.owns(name) and name in known)),
+        *dict.fromkeys(str(store.locate(name)) for name in names if not (logs.owns(name) and name in known)),
         *dict.fromkeys(f"the database of the connection {query.connection}" for query in queries),
         *(f"the imported file {imported.file}" for imported in state.imports.values()),
         *(["the files and tables that batches wrote"] if (store.root / "batches").entries() else []),

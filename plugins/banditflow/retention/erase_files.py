@@ -13,13 +13,13 @@ from pydantic_core import from_json
 
 from banditflow.errors import DataError
 from banditflow.logs.line_fields import Fields
-from banditflow.logs.line_removal import scrubbed
+from banditflow.logs.line_removal import without_lines
 from banditflow.logs.locations import QUERIES
 from banditflow.retention.erasable_files import OUTPUTS_WITH_UNITS, ErasableFile, ErasableFiles, FileScope
 from banditflow.schema import Role
 from banditflow.storage.location import InMemoryFile, Location
 from banditflow.storage.parquet import MissingFileError
-from banditflow.storage.rewriting import DAY, BusyFileError, is_being_written
+from banditflow.storage.rewriting import DAY_SECONDS, BusyFileError, is_being_written
 from banditflow.storage.versions import OldVersion, old_versions
 from banditflow.store.erased import Erased, is_decision
 from banditflow.store.erased_outputs import content_without_erased, erased_rows, read_columns
@@ -68,7 +68,7 @@ class FileEraser:
             with self._skipping_on_error(file):
                 if role == "decisions":
                     event_count = len(self._erased.events)
-                    if not scrubbed(file, role, self._log_format, partial(self._match_line, file)):
+                    if not without_lines(file, role, self._log_format, partial(self._match_line, file)):
                         self._clean[file] = event_count
                 elif output and holds_rows(file.path):
                     self._scan_rows(output, file)
@@ -81,13 +81,13 @@ class FileEraser:
             with self._skipping_on_error(file):
                 # A log that was clean is read again only if more erased decisions are known by now.
                 if role and self._clean.get(file) != len(self._erased.events):
-                    cleaned = scrubbed(
+                    cleaned = without_lines(
                         file, role, self._log_format, partial(self._match_line, file, role=role)
                     )
                     change = partial(cleaned.write, listed) if cleaned else None
                 elif output and _ATHENA_NOTES in file.path:
                     # Keep notes that are newer than the erasure: their query needs them, and deletes them.
-                    is_stale = listed.modified <= max(self._erased.last_erasure(), time.time() - DAY)
+                    is_stale = listed.modified <= max(self._erased.last_erasure(), time.time() - DAY_SECONDS)
                     change = file.remove if is_stale else None
                 elif output and (content := content_without_erased(output, file, self._erased)) is not None:
                     change = partial(self._store.outputs.rewrite, output, listed, content)
@@ -144,7 +144,7 @@ class FileEraser:
         except BusyFileError:
             self.matches.left[name] = "busy"
         except DataError as error:
-            if _is_unfinished(file):
+            if _may_be_incomplete(file):
                 self.matches.left[name] = "busy"
             else:
                 self.matches.left[name], self.matches.unreadable[name] = "unreadable", str(error).rstrip(".")
@@ -199,14 +199,14 @@ class FileEraser:
             return False
         copy = InMemoryFile(file.fs, file.path, version.read())
         if role:
-            return bool(scrubbed(copy, role, self._log_format, self._erased.matches_line))
+            return bool(without_lines(copy, role, self._log_format, self._erased.matches_line))
         return content_without_erased(rest.partition("/")[0], copy, self._erased) is not None
 
     def _role_of(self, file: Location) -> Role | None:
-        for place, role in self.files.places.items():
-            if f"{file.path}/".startswith(f"{place.path}/"):
+        for folder, role in self.files.log_folders.items():
+            if f"{file.path}/".startswith(f"{folder.path}/"):
                 return role
-        # A query's folder is not among the places once its last file has been deleted.
+        # A query's folder is not listed once its last file has been deleted.
         name = self.files.name_of(file)
         return next((role for role in get_args(Role) if name.startswith(f"{QUERIES}/{role}-")), None)
 
@@ -225,7 +225,7 @@ class FileEraser:
         return f"{self.files.name_of(version.file)} (version {version.id})"
 
 
-def _is_unfinished(file: Location) -> bool:
+def _may_be_incomplete(file: Location) -> bool:
     try:
         return is_being_written(file)
     except FileNotFoundError:

@@ -45,7 +45,7 @@ def run(store: Store, *, dry_run: bool = False) -> dict[str, Any]:
     by_kind = {"logs": list(plan.logs())}
     if not (running_job := _running_job(store, state)):
         by_kind |= {kind: list(plan.outputs(kind)) for kind in _OUTPUT_FOLDERS}
-        by_kind["working files"] = list(plan.leftovers())
+        by_kind["working files"] = list(plan.working_files())
     files = [entry for entries in by_kind.values() for entry in entries]
     models = [] if running_job else sorted(state.models.keys() - plan.models)
     before = state.pruned_before if running_job else plan.before
@@ -188,7 +188,7 @@ class _PrunePlan:
                     if attempt.is_folder and attempt.location.name != manifest.attempt:
                         yield from self._files_if_old(attempt.location)
 
-    def leftovers(self) -> Iterator[ListedFile]:
+    def working_files(self) -> Iterator[ListedFile]:
         root, trials = self._store.root, self._state.trials
         yield from old_read_results(self._store, self.before - timedelta(days=1))
         for entry in (root / "scratch").entries():
@@ -213,8 +213,8 @@ class _PrunePlan:
             self._store, versions | versions_in_use(self._store, self.before - timedelta(days=1))
         )
 
-    def _files_if_old(self, place: Location) -> list[ListedFile]:
-        files = list(place.walk())
+    def _files_if_old(self, folder: Location) -> list[ListedFile]:
+        files = list(folder.walk())
         return files if self._is_old(files) else []
 
     def _is_old(self, files: list[ListedFile]) -> bool:

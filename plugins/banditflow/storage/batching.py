@@ -21,3 +21,8 @@ def batched_by_size(
         size += item_size
     if batch:
         yield batch
+
+
+def batched(items: Iterable[_Item], max_items: int) -> Iterator[list[_Item]]:
+    """Yield lists of up to `max_items` consecutive items, like Python 3.12's `itertools.batched`."""
+    return batched_by_size(items, lambda _: 1, max_items)

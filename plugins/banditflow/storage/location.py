@@ -292,7 +292,7 @@ class InMemoryFile(Location):
         return self.content
 
 
-class Root:
+class StoreFolder:
     """A store's folder, and the places that are named relative to it."""
 
     def __init__(self, url: str, session: Session | None = None) -> None:

@@ -13,7 +13,7 @@ from banditflow.storage.buckets import cloud_of
 from banditflow.storage.compression import GZIP_MAGIC
 from banditflow.storage.location import ListedFile, Location
 
-HOUR, DAY = 3600, 86400  # in seconds
+HOUR_SECONDS, DAY_SECONDS = 3600, 86400
 _TO_SPACES = bytes(byte if byte in b"\r\n" else ord(" ") for byte in range(256))
 
 
@@ -87,7 +87,7 @@ def is_being_written(file: Location) -> bool:
             fcntl.fcntl(opened, fcntl.F_SETLEASE, fcntl.F_RDLCK)
             fcntl.fcntl(opened, fcntl.F_SETLEASE, fcntl.F_UNLCK)
         except BlockingIOError:
-            return idle < DAY  # NFS may refuse a lease without any writer
+            return idle < DAY_SECONDS  # NFS may refuse a lease without any writer
         except (AttributeError, OSError):
-            return idle < HOUR
+            return idle < HOUR_SECONDS
     return False

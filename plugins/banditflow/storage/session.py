@@ -1,6 +1,5 @@
 """Clients for the clouds and Ray. No library is imported and no request is made until a client is needed."""
 
-import json
 import logging
 import os
 import threading
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from banditflow.errors import ConfigError, explain_missing_dependency
 from banditflow.runtime import cached_property
-from banditflow.storage.webhooks import Webhook, webhook_of_variable
+from banditflow.storage.connections import Webhook, postgres_arguments, webhook_of_variable
 
 if TYPE_CHECKING:
     from banditflow.storage.sql.warehouse import Warehouse
@@ -99,8 +98,7 @@ class Session:
 
     def postgres(self, connection: str) -> dict[str, Any]:
         """Return psycopg's arguments for an Airflow connection."""
-        value = self._connection_text(connection, "sticky.postgres")
-        return postgres_arguments(json.loads(value)) if value.startswith("{") else {"conninfo": value}
+        return postgres_arguments(self._connection_text(connection, "sticky.postgres"))
 
     def _connection_text(self, connection: str, setting: str) -> str:
         """Return a connection as JSON or as a URI, from the environment variable that Airflow would read."""
@@ -126,15 +124,6 @@ class Session:
         from aiobotocore.session import AioSession  # type: ignore[import-untyped]
 
         return {"session": AioSession(), "client_kwargs": {"region_name": self.region}}
-
-
-def postgres_arguments(connection: dict[str, Any]) -> dict[str, Any]:
-    """Return psycopg's arguments, from the fields of Airflow's connection."""
-    names = {"host": "host", "port": "port", "login": "user", "password": "password", "schema": "dbname"}
-    extra = connection.get("extra") or {}
-    extra = json.loads(extra) if isinstance(extra, str) else extra
-    arguments = {name: connection[field] for field, name in names.items() if connection.get(field)}
-    return arguments | {key: value for key, value in extra.items() if key.startswith(("ssl", "options"))}
 
 
 def error_code(error: BaseException | None) -> str:

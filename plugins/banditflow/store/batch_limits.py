@@ -29,6 +29,5 @@ class BatchLimits(BaseModel):
 def batch_limits_at(root: Location, time_ms: int) -> list[BatchLimits]:
     """Return the limits of the batches that were decided at this instant."""
     files = (entry.location for entry in (root / f"{FOLDER}/{time_ms}").entries())
-    return list(
-        filter(None, (read_stored(BatchLimits, file) for file in files if file.name.endswith(".json")))
-    )
+    records = (read_stored(BatchLimits, file) for file in files if file.name.endswith(".json"))
+    return list(filter(None, records))

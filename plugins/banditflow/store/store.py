@@ -6,7 +6,7 @@ from banditflow.config.experiment import Experiment
 from banditflow.errors import ConfigError, RetiredError
 from banditflow.logs.locations import LogLocations
 from banditflow.runtime import cached_property
-from banditflow.storage.location import Root
+from banditflow.storage.location import StoreFolder
 from banditflow.storage.session import Session
 from banditflow.store.erased import ErasedLineFilter
 from banditflow.store.ledger.dynamodb import DynamoJournal, require_one_ledger
@@ -30,7 +30,7 @@ class Memory(Protocol):
         """Keep a text under this key."""
 
 
-class StoreFiles(Root):
+class StoreFiles(StoreFolder):
     """The store without its ledger: all that a job may see."""
 
     def __init__(self, url: str, session: Session | None = None) -> None:
@@ -89,7 +89,7 @@ class Store(StoreFiles):
 
 def require_reachable(experiment: Experiment) -> None:
     """Raise ConfigError if the experiment uses an AWS service that cannot reach its store."""
-    if not experiment.store.startswith("s3://") and (parts := experiment.aws.parts_needing_s3):
+    if not experiment.store.startswith("s3://") and (services := experiment.aws.parts_needing_s3):
         raise ConfigError(
-            f"store is {experiment.store}, out of reach for {', '.join(parts)}. Give s3://bucket/prefix."
+            f"store is {experiment.store}, out of reach for {', '.join(services)}. Give s3://bucket/prefix."
         )

@@ -14,7 +14,7 @@ from sqlglot import exp
 
 from banditflow.errors import ConfigError
 from banditflow.storage.batching import batched_by_size
-from banditflow.storage.sql.results import Rows
+from banditflow.storage.sql.results import RawRows
 
 CHUNK_ROWS = 10_000
 
@@ -23,7 +23,7 @@ class Result(NamedTuple):
     """A query's column names, and its rows in chunks, none of which is empty."""
 
     names: list[str]
-    chunks: Iterator[Rows]
+    chunks: Iterator[RawRows]
 
 
 class Database:
@@ -90,7 +90,7 @@ class Database:
     def _streaming_cursor(self, connection: Any) -> AbstractContextManager[Any]:
         return closing(connection.cursor())
 
-    def _fetch(self, cursor: Any, sql: str) -> Iterator[Rows]:
+    def _fetch(self, cursor: Any, sql: str) -> Iterator[RawRows]:
         cursor.execute(sql)
         while rows := cursor.fetchmany(CHUNK_ROWS):
             yield rows
@@ -128,8 +128,8 @@ class Database:
         )
 
     def _table(self, table: str) -> exp.Table:
-        parts = map(self._identifier, reversed(table.split(".")))
-        return exp.Table(**dict(zip(("this", "db", "catalog"), parts, strict=False)))
+        names = map(self._identifier, reversed(table.split(".")))
+        return exp.Table(**dict(zip(("this", "db", "catalog"), names, strict=False)))
 
     def _with_columns(self, table: str, names: Sequence[str]) -> str:
         columns = ", ".join(self._sql(self._identifier(name)) for name in names)
@@ -139,13 +139,13 @@ class Database:
         return f"INSERT INTO {self._with_columns(table, names)} VALUES "
 
     def _create_table(self, table: str, schema: pa.Schema, key: Sequence[str]) -> str:
-        parts: list[exp.Expression] = [self._column(field, is_key=field.name in key) for field in schema]
+        columns: list[exp.Expression] = [self._column(field, is_key=field.name in key) for field in schema]
         if self.has_primary_keys:
-            parts.append(exp.PrimaryKey(expressions=self._key_parts(key)))
-        definition = exp.Schema(this=self._table(table), expressions=parts)
+            columns.append(exp.PrimaryKey(expressions=self._key_columns(key)))
+        definition = exp.Schema(this=self._table(table), expressions=columns)
         return self._sql(exp.Create(this=definition, kind="TABLE", exists=True))
 
-    def _key_parts(self, key: Sequence[str]) -> list[exp.Expression]:
+    def _key_columns(self, key: Sequence[str]) -> list[exp.Expression]:
         return [self._identifier(name) for name in key]
 
     def _column(self, field: pa.Field, *, is_key: bool) -> exp.ColumnDef:
@@ -193,6 +193,6 @@ def size_in_statement(row: str) -> int:
     return len(row.encode()) + 1
 
 
-def _as_sequences(rows: Sequence[Any]) -> Rows:
+def _as_sequences(rows: Sequence[Any]) -> RawRows:
     """Take the values of rows that are dictionaries, as with a connection's extra `cursor: dictcursor`."""
     return [tuple(row.values()) for row in rows] if isinstance(rows[0], Mapping) else rows

@@ -13,10 +13,10 @@ from banditflow.errors import DataError
 from banditflow.storage.arrays import JSON, as_json, to_array
 from banditflow.values import SCALARS, BadValueError, as_plain
 
-Rows = Sequence[Sequence[Any]]
+RawRows = Sequence[Sequence[Any]]  # as a driver gives them
 
 
-def write_parquet(names: Sequence[str], chunks: Iterable[Rows], target: Path) -> int:
+def write_parquet(names: Sequence[str], chunks: Iterable[RawRows], target: Path) -> int:
     """Write the rows, and return their number. A column whose values are nested, or differ in type, is JSON.
 
     Drivers do not agree on how to describe a column, so its type is known only after its last value.

@@ -18,7 +18,7 @@ from sqlglot import exp
 from banditflow.storage.batching import batched_by_size
 from banditflow.storage.duckdb_engine import database
 from banditflow.storage.sql.database import CHUNK_ROWS, Database, LiteralDatabase, Result, size_in_statement
-from banditflow.storage.sql.results import Rows
+from banditflow.storage.sql.results import RawRows
 
 
 class Sqlite(Database):
@@ -63,7 +63,7 @@ class Redshift(LiteralDatabase):
 
     dialect, text_type = "redshift", "varchar(4000)"  # in bytes
 
-    def _fetch(self, cursor: Any, sql: str) -> Iterator[Rows]:
+    def _fetch(self, cursor: Any, sql: str) -> Iterator[RawRows]:
         cursor.connection.autocommit = False  # a cursor ends with its transaction
         cursor.execute(f"DECLARE banditflow CURSOR FOR {sql}")  # the driver would load the whole result
         while True:
@@ -95,11 +95,11 @@ class MySql(Database):
             column.set("constraints", [exp.ColumnConstraint(kind=binary)])
         return column
 
-    def _key_parts(self, key: Sequence[str]) -> list[exp.Expression]:
-        parts = super()._key_parts(key)
+    def _key_columns(self, key: Sequence[str]) -> list[exp.Expression]:
+        columns = super()._key_columns(key)
         for index, length in enumerate(self._KEY_LENGTHS):
-            parts[index] = exp.ColumnPrefix(this=parts[index], expression=exp.Literal.number(length))
-        return parts
+            columns[index] = exp.ColumnPrefix(this=columns[index], expression=exp.Literal.number(length))
+        return columns
 
 
 class SqlServer(Database):
@@ -145,7 +145,7 @@ class Trino(LiteralDatabase):
             for group in batched_by_size(rows, size_in_statement, self.statement_bytes):
                 self._execute(cursor, f"{head}CAST(json_parse('[{','.join(group)}]'){tail}")
 
-    def _fetch(self, cursor: Any, sql: str) -> Iterator[Rows]:
+    def _fetch(self, cursor: Any, sql: str) -> Iterator[RawRows]:
         for rows in super()._fetch(cursor, sql):
             has_fields = any("row(" in column[1] for column in cursor.description)
             yield [_with_field_names(row) for row in rows] if has_fields else rows
@@ -162,7 +162,7 @@ def _with_field_names(value: Any) -> Any:
     return dict(zip(names, items, strict=True)) if names and all(names) else items
 
 
-class Athena(Trino):
+class AmazonAthena(Trino):
     """Amazon Athena, whose queries are Trino's."""
 
     statement_bytes = 250_000
@@ -255,7 +255,7 @@ class BigQuery(LiteralDatabase):
 
 
 _BY_CONNECTION_TYPE: dict[str, type[Database]] = {
-    "athena": Athena,
+    "athena": AmazonAthena,
     "databricks": Databricks,
     "gcpbigquery": BigQuery,
     "jdbc": Odbc,

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from banditflow.errors import BanditflowError, ConfigError, DataError
 from banditflow.storage.duckdb_engine import database, one_thread
-from banditflow.storage.sql.results import Rows, write_parquet
+from banditflow.storage.sql.results import RawRows, write_parquet
 from banditflow.storage.sql.text import QueryText
 from banditflow.storage.sql.vendors import database_of
 from banditflow.times import utc
@@ -103,7 +103,7 @@ class Warehouse:
             texts = ([[str(value) for value in row] for row in rows] for rows in chunks)
             return write_parquet(key, texts, target)
 
-    def _limited(self, chunks: Iterator[Rows], max_rows: int | None) -> Iterator[Rows]:
+    def _limited(self, chunks: Iterator[RawRows], max_rows: int | None) -> Iterator[RawRows]:
         count = 0
         for rows in chunks:
             count += len(rows)

@@ -12,7 +12,7 @@ from typing import Any, Self, TypeVar
 from pydantic_core import from_json, to_json
 
 from banditflow.errors import BanditflowError, ConfigError
-from banditflow.storage.batching import batched_by_size
+from banditflow.storage.batching import batched
 from banditflow.store.assignments.dynamodb import DynamoTable
 from banditflow.store.assignments.sql import PostgresTable, SqliteTable
 from banditflow.store.assignments.table import PAGE_ROWS, Assignment, AssignmentTable, Insertion
@@ -77,11 +77,11 @@ class Assignments:
 
     def look_up(self, units: Iterable[str]) -> dict[str, Assignment]:
         """Return the assignments under these keys, including those whose time is up."""
-        pages = batched_by_size(dict.fromkeys(units), lambda _: 1, PAGE_ROWS)
+        pages = batched(dict.fromkeys(units), PAGE_ROWS)
         return {row.unit: row for page in pages for row in self._call(self._table.look_up, page)}
 
     def insert(self, insertions: Sequence[Insertion]) -> dict[str, Assignment]:
-        """Insert those that win their race, one for each unit. Return what these units then have."""
+        """Store each assignment, unless another process was first. Return what these units then hold."""
         self.require_marker()
         self._change(self._table.insert, insertions)
         return self.look_up(insertion.assignment.unit for insertion in insertions)
@@ -153,7 +153,7 @@ class Assignments:
         return count
 
     def require_marker(self) -> None:
-        """Raise ConfigError unless this is the database that the store has used. Mark a new row."""
+        """Raise ConfigError unless this is the database that the store has used. A new one gets its marker."""
         self._call(self._check_marker, self._marker_key)
 
     def close(self) -> None:
@@ -215,7 +215,7 @@ class Assignments:
         return len(assignments)
 
     def _change(self, method: Callable[[Sequence[_Item]], None], items: Sequence[_Item]) -> None:
-        for page in batched_by_size(items, lambda _: 1, PAGE_ROWS):
+        for page in batched(items, PAGE_ROWS):
             self._call(method, page)
 
     def _call(self, method: Callable[[_Item], _Result], argument: _Item) -> _Result:

@@ -2,12 +2,12 @@
 
 import gzip
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
+from typing import Any
 
 from banditflow.errors import ConfigError, DataError
+from banditflow.storage.dynamodb import DynamoClient
 from banditflow.storage.location import Location
-from banditflow.storage.session import Session, as_config_error
+from banditflow.storage.session import Session
 from banditflow.store.ledger.journal import FileJournal, Journal
 
 TABLE_FILE = "dynamodb-table"  # tells readers of the store where its ledger is
@@ -19,10 +19,11 @@ class DynamoJournal:
     """A Journal with one item for each entry."""
 
     def __init__(self, session: Session, table: str, experiment: str, folder: Location) -> None:
-        self._session, self._table, self._experiment, self._folder = session, table, experiment, folder
+        self._client = DynamoClient(session, table, "aws.dynamodb.table")
+        self._table, self._experiment, self._folder = table, experiment, folder
 
     def __str__(self) -> str:
-        return f"the DynamoDB table {self._table}"
+        return str(self._client)
 
     def write(self, number: int, entry: bytes) -> bool:
         # Text can be read in the console, so only an entry that would not fit is packed.
@@ -31,76 +32,45 @@ class DynamoJournal:
             raise DataError(f"Ledger entry {number} is too large for DynamoDB: {len(packed):,} bytes packed.")
         if number == 1:
             (self._folder / TABLE_FILE).create(self._table.encode())
-        client = self._session.client("dynamodb")
-        with self._as_config_error():
-            try:
-                client.put_item(
-                    TableName=self._table,
-                    Item={
-                        "experiment": {"S": self._experiment},
-                        "number": {"N": str(number)},
-                        "entry": {"B": packed} if packed else {"S": entry.decode()},
-                    },
-                    ConditionExpression="attribute_not_exists(experiment)",
-                )
-            except client.exceptions.ConditionalCheckFailedException:
-                return False
-        return True
+        item = self._key(number) | {"entry": {"B": packed} if packed else {"S": entry.decode()}}
+        request = {"Item": item, "ConditionExpression": "attribute_not_exists(experiment)"}
+        return self._client.write("put_item", request)
 
     def read(self, first: int) -> Iterator[bytes]:
-        pages = self._session.client("dynamodb").get_paginator("query")
-        with self._as_config_error():
-            items = pages.paginate(
-                TableName=self._table,
-                KeyConditionExpression="experiment = :experiment AND #number >= :first",
-                ExpressionAttributeNames={"#number": "number"},
-                ExpressionAttributeValues={
-                    ":experiment": {"S": self._experiment},
-                    ":first": {"N": str(first)},
-                },
-                ConsistentRead=True,
-                PaginationConfig={"PageSize": 200},
-            ).search("Items")
-            for number, item in enumerate(items, first):
-                if int(item["number"]["N"]) != number:
-                    raise DataError(f"Ledger entry {number} is missing from {self._table}. Restore it.")
-                entry = item["entry"]
-                yield gzip.decompress(entry["B"]) if "B" in entry else entry["S"].encode()
+        for number, item in enumerate(self._items(first), first):
+            if int(item["number"]["N"]) != number:
+                raise DataError(f"Ledger entry {number} is missing from {self._table}. Restore it.")
+            entry = item["entry"]
+            yield gzip.decompress(entry["B"]) if "B" in entry else entry["S"].encode()
 
-    def goes_past(self, number: int) -> bool:
+    def has_entry_after(self, number: int) -> bool:
         return next(self.read(number + 1), None) is not None
 
     def is_of_this_store(self) -> bool:
         """Return whether the store names this table. If not, its entries may be another store's."""
         return (self._folder / TABLE_FILE).read() == self._table.encode()
 
-    def numbers(self) -> list[str]:
+    def numbers(self) -> list[int]:
         """Return the numbers of all entries, whatever the gaps between them."""
-        pages = self._session.client("dynamodb").get_paginator("query")
-        with self._as_config_error():
-            return list(
-                pages.paginate(
-                    TableName=self._table,
-                    KeyConditionExpression="experiment = :experiment",
-                    ExpressionAttributeValues={":experiment": {"S": self._experiment}},
-                    ConsistentRead=True,
-                ).search("Items[].number.N")
-            )
+        return [int(item["number"]["N"]) for item in self._items(1)]
 
-    def delete(self, numbers: list[str]) -> None:
+    def delete(self, numbers: list[int]) -> None:
         """Delete these entries, as when the store is deleted."""
-        client = self._session.client("dynamodb")
+        self._client.write_all("delete_item", ({"Key": self._key(number)} for number in numbers))
 
-        def delete(number: str) -> None:
-            key = {"experiment": {"S": self._experiment}, "number": {"N": number}}
-            client.delete_item(TableName=self._table, Key=key)
+    def _key(self, number: int) -> dict[str, Any]:
+        return {"experiment": {"S": self._experiment}, "number": {"N": str(number)}}
 
-        with self._as_config_error(), ThreadPoolExecutor(8) as threads:
-            list(threads.map(delete, numbers))
-
-    def _as_config_error(self) -> AbstractContextManager[None]:
-        setting = f"aws.dynamodb.table is {self._table!r}"
-        return as_config_error(setting, "ResourceNotFoundException", "ValidationException")
+    def _items(self, first: int) -> Iterator[dict[str, Any]]:
+        for page in self._client.pages(
+            "query",
+            KeyConditionExpression="experiment = :experiment AND #number >= :first",
+            ExpressionAttributeNames={"#number": "number"},
+            ExpressionAttributeValues={":experiment": {"S": self._experiment}, ":first": {"N": str(first)}},
+            ConsistentRead=True,
+            Limit=200,
+        ):
+            yield from page["Items"]
 
 
 def require_one_ledger(folder: Location, table: str | None, journal: Journal) -> None:

@@ -1,4 +1,4 @@
-"""What a join's record holds for the monitor, beside its profile."""
+"""The statistics that a join's record holds for the monitor, beside its profile."""
 
 from pydantic import Field
 

@@ -23,7 +23,7 @@ class Journal(Protocol):
     def read(self, first: int) -> Iterator[bytes]:
         """Yield the entries from `first` to the newest, including every one whose write has returned."""
 
-    def goes_past(self, number: int) -> bool:
+    def has_entry_after(self, number: int) -> bool:
         """Return whether there is any later entry, also beyond a gap. This may be slow."""
 
 
@@ -46,7 +46,7 @@ class FileJournal:
                 return
             yield entry
 
-    def goes_past(self, number: int) -> bool:
+    def has_entry_after(self, number: int) -> bool:
         later = self._folder.names_after(self._file(number).name)
         return any(name.removesuffix(".json").isdecimal() for name in later)
 
@@ -54,10 +54,10 @@ class FileJournal:
         return self._folder / f"{number:010d}.json"
 
 
-class Tail:
+class JournalReader:
     """Reads a journal's new entries, and fails if anything shows that there once were more.
 
-    Writers note the length in `length_file`, which shows a loss of the last entries. No output is published
+    Writers save the length in `length_file`, which shows a loss of the last entries. No output is published
     in `outputs` before the first entry, so an output there shows a loss of the whole journal.
     """
 
@@ -65,15 +65,17 @@ class Tail:
         self._journal, self._length_file, self._outputs = journal, length_file, outputs
         self._checked_for_gap = False
         self._last: tuple[int, bytes] = (0, b"")
-        self._pause = 0 if length_file.is_local else cloud_of(length_file.fs).seconds_between_writes
-        self._is_note_due, self._next_note = False, 0.0
+        self._seconds_between_saves = (
+            0 if length_file.is_local else cloud_of(length_file.fs).seconds_between_writes
+        )
+        self._is_length_unsaved, self._next_save = False, 0.0
 
-    def after(self, known: int) -> list[bytes]:
+    def entries_after(self, known: int) -> list[bytes]:
         """Return the entries that follow the first `known` ones."""
-        noted_length = self._length_file.read() or b""  # read first, since a writer updates it last
+        saved_length = self._length_file.read() or b""  # read first, since a writer updates it last
         entries = list(self._journal.read(known or 1))  # with the last known one, to check it
         if known and not entries:
-            raise self.missing(known)
+            raise self.missing_error(known)
         if known and self._last[0] == known and self._last[1] != entries[0]:
             raise DataError(
                 f"{self._journal} is not the ledger that this process has read so far. "
@@ -81,43 +83,43 @@ class Tail:
             )
         new = entries[1:] if known else entries
         length = known + len(new)
-        if noted_length.isdigit() and int(noted_length) > length:
-            raise self.missing(length + 1)
+        if saved_length.isdigit() and int(saved_length) > length:
+            raise self.missing_error(length + 1)
         if not self._checked_for_gap:
             self._require_end(length)
             self._checked_for_gap = True
         if entries:
             self._last = (length, entries[-1])
-        self._note_length(length)
+        self._save_length(length)
         return new
 
-    def wrote(self, number: int, entry: bytes) -> None:
+    def note_written(self, number: int, entry: bytes) -> None:
         """Note an entry that this process has just written."""
-        self._last, self._is_note_due = (number, entry), True
-        self._note_length(number)
+        self._last, self._is_length_unsaved = (number, entry), True
+        self._save_length(number)
 
-    def missing(self, number: int) -> DataError:
+    def missing_error(self, number: int) -> DataError:
         """Return the error for an entry that is missing."""
         return DataError(
             f"Ledger entry {number} is missing from {self._journal}. Mount the store, finish copying it, "
             "or restore that entry from a backup."
         )
 
-    def _note_length(self, length: int) -> None:
+    def _save_length(self, length: int) -> None:
         """Write the length if this process has added to it. If that is too soon, a later call does."""
-        if not self._is_note_due or time.monotonic() < self._next_note:
+        if not self._is_length_unsaved or time.monotonic() < self._next_save:
             return
-        self._is_note_due = False
+        self._is_length_unsaved = False
         try:
             self._length_file.replace(b"%d" % length)
         except OSError as error:  # the entry counts all the same
-            log.warning("The ledger's length is not noted until its next entry: %s", error)
-        self._next_note = time.monotonic() + self._pause
+            log.warning("The ledger's length is not saved until its next entry: %s", error)
+        self._next_save = time.monotonic() + self._seconds_between_saves
 
     def _require_end(self, length: int) -> None:
-        more = self._journal.goes_past(length) or (not length and self._has_published())
-        if more and next(self._journal.read(length + 1), None) is None:  # or else a writer has just been here
-            raise self.missing(length + 1)
+        more = self._journal.has_entry_after(length) or (not length and self._has_published())
+        if more and next(self._journal.read(length + 1), None) is None:  # or it was just written
+            raise self.missing_error(length + 1)
 
     def _has_published(self) -> bool:
         return any(file.name == MANIFEST for file in self._outputs.files())

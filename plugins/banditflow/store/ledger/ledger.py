@@ -16,7 +16,7 @@ from banditflow.errors import ConfigError, DataError
 from banditflow.storage.caches import read_cache
 from banditflow.storage.location import Location
 from banditflow.store.ledger.format import parse_stored
-from banditflow.store.ledger.journal import Journal, Tail
+from banditflow.store.ledger.journal import Journal, JournalReader
 from banditflow.store.ledger.records import Deployment, Model, Serving, initial_serving
 from banditflow.store.ledger.state import Entry, Event, State, number_in
 from banditflow.times import Clock
@@ -54,7 +54,7 @@ class Ledger:
     def __init__(self, experiment: str, journal: Journal, root: Location, clock: Clock) -> None:
         self._experiment, self._journal, self._clock = experiment, journal, clock
         self._cache = root / "cache" / "ledger" / experiment
-        self._tail = Tail(journal, length_file=self._cache / "length", outputs=root / "joins")
+        self._reader = JournalReader(journal, length_file=self._cache / "length", outputs=root / "joins")
         self._recent: State | None = None
         self._served: _ServingState | None = None
         self._whole = State()
@@ -62,7 +62,7 @@ class Ledger:
     def state(self) -> State:
         """Return the current state, with only the recent past."""
         known = self._recent or self._cached(SNAPSHOT, State.model_validate_json) or State()
-        state = self._fold(known, self._tail.after(known.length))
+        state = self._fold(known, self._reader.entries_after(known.length))
         if state is not known:
             state.trim()
         self._recent = state
@@ -81,7 +81,7 @@ class Ledger:
         """Return what the newest deployment serves. It skips other entries, so a release may add kinds."""
         known = self._served or self._cached(SNAPSHOT, _ServingState.model_validate_json)
         length, changes = (known.length, known.deployments[-1:]) if known else (0, [])
-        entries = self._tail.after(length)
+        entries = self._reader.entries_after(length)
         for number, raw in enumerate(entries, length + 1):
             if (event := self._parse(_AnyEntry, raw, number).event).get("kind") == "deployment":
                 try:
@@ -139,7 +139,7 @@ class Ledger:
                 after = self._fold(state, [raw])
                 after.trim()
                 self._recent = after
-                self._tail.wrote(number, raw)
+                self._reader.note_written(number, raw)
                 if number % PAGE == 0:
                     self._write_cache(after)
                 return after
@@ -177,7 +177,7 @@ class Ledger:
             cached = self._cached(_page_name(first), _page_entries) if count == PAGE else None
             page = cached or list(islice(self._journal.read(first), count))
             if len(page) < count:
-                raise self._tail.missing(first + len(page))
+                raise self._reader.missing_error(first + len(page))
             yield from page
             first += count
 

@@ -1,4 +1,4 @@
-"""Read Airflow's HTTP and Slack webhook connections as their own hooks do."""
+"""Read Airflow's PostgreSQL, HTTP and Slack webhook connections as their own hooks do."""
 
 import json
 from base64 import b64encode
@@ -22,6 +22,17 @@ class Webhook:
     headers: dict[str, str] = field(default_factory=dict)
     proxies: dict[str, str] | None = None  # by scheme. By default, those of the environment.
     verify: bool | str = True  # or the path of a CA file
+
+
+def postgres_arguments(value: str) -> dict[str, Any]:
+    """Return psycopg's arguments for a connection as `AIRFLOW_CONN_ID` holds it: as JSON, or as a URI."""
+    if not value.startswith("{"):
+        return {"conninfo": value}
+    connection = json.loads(value)
+    names = {"host": "host", "port": "port", "login": "user", "password": "password", "schema": "dbname"}
+    arguments = {name: connection[key] for key, name in names.items() if connection.get(key)}
+    extra = _as_object(connection.get("extra"))
+    return arguments | {key: option for key, option in extra.items() if key.startswith(("ssl", "options"))}
 
 
 def webhook_of_variable(value: str) -> Webhook:

@@ -189,6 +189,16 @@ def test_a_file_that_is_shipped_after_the_erasure_has_passed_is_rewritten(rig, m
     assert [line["event_id"] for line in logged(rig, "decisions")] == ["his"]
 
 
+@pytest.mark.parametrize(("pattern", "content"), [("salt", None), ("*.json", None), ("*.json", b"{")])
+def test_no_join_goes_on_once_the_list_of_erased_units_is_lost(rig, pattern, content):
+    erase.run(rig.store, [HER])
+    [file] = (rig.folder / "store/erased").glob(pattern)
+    file.write_bytes(content) if content else file.unlink()
+    some_traffic(rig)
+    with pytest.raises(DataError, match="store/erased"):
+        rig.join()
+
+
 def test_the_files_of_their_later_decisions_are_merged(rig, monkeypatch):
     monkeypatch.setattr(erased_module, "MAX_EVENT_FILES", 3)
     erase.run(rig.store, [HER])

@@ -11,7 +11,7 @@ from banditflow.store.ledger import journal
 
 @pytest.fixture
 def google(rig, monkeypatch):
-    """A JournalReader whose mark lies in a bucket that, like Google's, refuses a second write within a second."""
+    """A reader whose mark lies in a bucket that, like Google's, refuses a second write within a second."""
     google = SimpleNamespace(now=100.0, writes=[], is_away=False)
 
     def pipe_file(path, content):

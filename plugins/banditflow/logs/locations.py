@@ -62,7 +62,7 @@ class LogLocations:
         return ", ".join(str(self.locate(name)) for name in self.decisions)
 
     def is_configured(self, name: str) -> bool:
-        """Return whether a location lies in one that the experiment's file names. A form may name any other."""
+        """Return whether a location lies in one that the experiment's file names, not only a form."""
         configured = (self._store.root, *map(self.locate, (*self.decisions, *self.rewards)))
         return any(f"{self.locate(name)}/".startswith(f"{location}/") for location in configured)
 

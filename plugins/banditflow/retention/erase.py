@@ -17,7 +17,7 @@ from banditflow.storage.rewriting import DAY_SECONDS
 from banditflow.storage.versions import Protection, protection
 from banditflow.store.assignments.assignments import FOLDER as STICKY_FOLDER
 from banditflow.store.assignments.assignments import Assignments
-from banditflow.store.erased import FOLDER, Erased
+from banditflow.store.erased import FOLDER, Erased, last_erasure
 from banditflow.store.erasure_progress import ErasureProgress
 from banditflow.store.ledger.records import Erasure, Learned
 from banditflow.store.ledger.state import State
@@ -100,13 +100,13 @@ def _spellings(unit: str) -> set[str]:
 
 def finish(store: Store, state: State) -> bool:
     """Complete the erasures that this state shows as unfinished. Return whether there were any."""
-    if all(erasure.done for erasure in state.erasures.values()):
-        return False
-    if not Erased(store.root):
+    if state.erasures and not last_erasure(store.root):
         raise DataError(
-            f"An erasure is unfinished, and {store.root / FOLDER} no longer says whose it is. "
+            f"Units have been erased, and {store.root / FOLDER} no longer says which. "
             "Restore that folder, or erase the units again."
         )
+    if all(erasure.done for erasure in state.erasures.values()):
+        return False
     erase_from_new_files(store)
     return True
 

@@ -21,7 +21,7 @@ from banditflow.storage.location import InMemoryFile, Location
 from banditflow.storage.parquet import MissingFileError
 from banditflow.storage.rewriting import DAY_SECONDS, BusyFileError, is_being_written
 from banditflow.storage.versions import OldVersion, old_versions
-from banditflow.store.erased import Erased, is_decision
+from banditflow.store.erased import Erased, is_decision, last_erasure
 from banditflow.store.erased_outputs import content_without_erased, erased_rows, read_columns
 from banditflow.store.erasure_progress import SkipReason
 from banditflow.store.ledger.records import LOGS, Learned, Model
@@ -87,7 +87,9 @@ class FileEraser:
                     change = partial(cleaned.write, listed) if cleaned else None
                 elif output and _ATHENA_NOTES in file.path:
                     # Keep notes that are newer than the erasure: their query needs them, and deletes them.
-                    is_stale = listed.modified <= max(self._erased.last_erasure(), time.time() - DAY_SECONDS)
+                    is_stale = listed.modified <= max(
+                        last_erasure(self._store.root), time.time() - DAY_SECONDS
+                    )
                     change = file.remove if is_stale else None
                 elif output and (content := content_without_erased(output, file, self._erased)) is not None:
                     change = partial(self._store.outputs.rewrite, output, listed, content)

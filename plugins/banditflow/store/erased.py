@@ -14,11 +14,12 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from banditflow.errors import DataError
 from banditflow.logs.line_fields import FAULT, Fields, fields_of
 from banditflow.runtime import cached_property
 from banditflow.storage.buckets import PAGE
 from banditflow.storage.digests import digest
-from banditflow.storage.location import Location
+from banditflow.storage.location import RESTORE, Location
 from banditflow.store.ledger.format import read_stored
 
 log = logging.getLogger(__name__)
@@ -39,6 +40,12 @@ class HashedIds(BaseModel):
 def is_decision(line: Mapping[str, Any]) -> bool:
     """Return whether a line is a decision, even a faulty one."""
     return "repeat_of" not in line and ("action_prob" in line or "observation" in line)
+
+
+def last_erasure(root: Location) -> float:
+    """Return when units were last erased, in epoch seconds by the store's clock; 0 if none are listed."""
+    files = (entry for entry in (root / FOLDER).entries() if entry.location.name.endswith(".json"))
+    return max((file.modified for file in files if not file.location.name.startswith(_EVENTS)), default=0)
 
 
 class Erased:
@@ -76,15 +83,12 @@ class Erased:
         """A digest that changes when further units are erased."""
         return digest(sorted(name for name in self._files if not name.startswith(_EVENTS)))
 
-    def last_erasure(self) -> float:
-        """Return when units were last added, in epoch seconds by the store's clock."""
-        files = (entry for entry in self._folder.entries() if entry.location.name.endswith(".json"))
-        return max((file.modified for file in files if not file.location.name.startswith(_EVENTS)), default=0)
-
     @cached_property
     def salt(self) -> str:
         """The store's salt. Before `save_salt`, a store without one gets a temporary salt."""
-        return ((self._folder / "salt").read() or secrets.token_hex(16).encode()).decode()
+        if not (salt := (self._folder / "salt").read()) and self.units:
+            raise DataError(f"{self._folder}/salt is missing, so no erased unit can be recognised. {RESTORE}")
+        return salt.decode() if salt else secrets.token_hex(16)
 
     def hash_id(self, name: object) -> str:
         """Return the salted hash of an id."""
@@ -132,7 +136,7 @@ class Erased:
 
     def save_salt(self) -> None:
         """Give the store a salt, unless it has one."""
-        (self._folder / "salt").create(secrets.token_hex(16).encode())
+        (self._folder / "salt").create(self.salt.encode())
         self._clear_cached_salt()
 
     def save_units(self, hashed_ids: Iterable[str]) -> None:

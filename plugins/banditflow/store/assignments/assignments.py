@@ -153,7 +153,7 @@ class Assignments:
         return count
 
     def require_marker(self) -> None:
-        """Raise ConfigError unless this is the database that the store has used. A new one gets its marker."""
+        """Raise ConfigError unless this is the database that the store has used. Mark a new one."""
         self._call(self._check_marker, self._marker_key)
 
     def close(self) -> None:

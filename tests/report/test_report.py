@@ -8,8 +8,9 @@ from banditflow.formatting import format_number
 from banditflow.monitoring.lift.measure import measure_lift
 from banditflow.monitoring.summary import ExperimentSummary
 from banditflow.report.entries import ListEntry
+from banditflow.report.evaluations import latest_evaluations
 from banditflow.report.page import overview, render
-from banditflow.steps import deploy
+from banditflow.steps import deploy, evaluate
 from tests.histories import history, logged
 from tests.rig import Rig, banditflow, hours
 
@@ -103,3 +104,11 @@ def test_the_command_writes_one_file_that_needs_no_other(rig):
     banditflow("report", rig.config, "--output", output)
     assert "<script src" not in output.read_text()
     assert output.stat().st_size > 10**6
+
+
+@pytest.mark.slow
+def test_the_live_model_stays_live_when_it_is_judged_against_the_logs(rig):
+    rig.cycle(0, events=60)
+    evaluate.run(rig.store, rig.state.serving.live, against_logs=True)
+    (_, _, [outcome]), *_ = latest_evaluations(ExperimentSummary(rig.store))
+    assert outcome.words == "was live already"

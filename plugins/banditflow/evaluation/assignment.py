@@ -15,7 +15,7 @@ KEPT_SHARES = np.array([0.1, 0.5, 0.95])  # of repeat visits that might keep the
 PRIOR_ROWS = 2
 
 
-def keep_their_action(same: Mask, probability: Floats) -> bool:
+def units_repeat_actions(same: Mask, probability: Floats) -> bool:
     """Return whether units got their previous action again more often than its probability explains."""
     ratios = 1 - KEPT_SHARES[:, None] + KEPT_SHARES[:, None] * same / probability
     return bool(np.logaddexp.reduce(np.log(ratios).sum(axis=1)) - np.log(len(KEPT_SHARES)) > LOG_E_THRESHOLD)

@@ -23,7 +23,7 @@ BacktestFailure = Literal["behind", "unsupported"]
 
 
 @dataclass(frozen=True)
-class Weighted:
+class WeightedSample:
     """A sample of one window's decisions, with an entry for each place of a slate."""
 
     weight: Floats  # the model's clipped weight, less its rival's
@@ -45,7 +45,7 @@ class Gain(BaseModel):
     unsupported: float
 
     @classmethod
-    def of(cls, sample: Weighted) -> Self:
+    def of(cls, sample: WeightedSample) -> Self:
         """Estimate the gain as the covariance of weight and reward, summed over the places."""
         counts, place = sample.counts, sample.place
         filled = np.bincount(place, counts)

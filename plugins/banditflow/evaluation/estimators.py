@@ -31,6 +31,10 @@ class Logged:
         """Return each row's entry for the action that was taken."""
         return matrix[np.arange(len(self)), self.chosen]
 
+    def weights(self, policy: Floats) -> Floats:
+        """Return a policy's importance weights. A row of NaN in `policy` stands for the logging policy."""
+        return np.nan_to_num(self.at_chosen(policy) / self.probability, nan=1)
+
 
 class Interval(BaseModel):
     """An estimate with its 95% interval."""
@@ -88,7 +92,7 @@ def estimator_terms(logged: Logged, policy: Floats) -> Floats:
 
     A row of NaN in `policy` stands for the logging policy.
     """
-    weight = np.nan_to_num(logged.at_chosen(policy) / logged.probability, nan=1)
+    weight = logged.weights(policy)
     direct, expected = (policy * logged.predicted).sum(axis=1), logged.at_chosen(logged.predicted)
     return np.array([logged.reward, weight, np.where(np.isnan(direct), expected, direct), expected])
 

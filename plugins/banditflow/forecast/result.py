@@ -138,6 +138,7 @@ class Forecast:
 
 
 def _summed(gains: list[Interval], factor: float) -> Interval:
+    """Return `factor` times the sum of the gains. Their ends add up, as the windows share one error."""
     return Interval(
         **{end: factor * sum(getattr(gain, end) for gain in gains) for end in Interval.model_fields}
     )

@@ -15,6 +15,7 @@ from banditflow.evaluation.estimators import Interval
 from banditflow.features.arrays import Floats
 from banditflow.forecast.result import Forecast
 from banditflow.forecast.world import FittedWorld, fit_world
+from banditflow.formatting import format_number
 from banditflow.history.rows import usable_rows
 from banditflow.learners.base import Contexts
 from banditflow.learners.share_limits import uniform
@@ -122,9 +123,8 @@ def _gains(
             # The likely run is also scaled to the ends of the slope's interval, since a run may be lucky.
             ends = [*results, results[1] * low / likely, results[1] * high / likely]
             gains.append(Interval(value=median(results), low=min(ends), high=max(ends)))
-            progress(
-                f"Window {window + 1} of {windows}: a mean reward of {world.logged + gains[-1].value:.4g}."
-            )
+            mean = format_number(world.logged + gains[-1].value, digits=4)
+            progress(f"Window {window + 1} of {windows}: a mean reward of {mean}.")
     return gains
 
 

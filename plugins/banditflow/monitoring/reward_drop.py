@@ -25,7 +25,7 @@ class Drop:
     level: Level
     usual: Totals
     floor: float  # the reward from which shares of the usual one are counted
-    back_at: float  # the share of the usual reward at which it is over
+    recovery_share: float  # the share of the usual reward at which it is over
     cause: str  # the code of the message that gives the likely cause
     windows: list[Join] = field(default_factory=list)
     over: bool = False
@@ -123,10 +123,10 @@ def _detect_drop(joins: Sequence[Join], rewards: Sequence[Totals], seasonal: Seq
             level = "alarm" if joins[-count].start - joins[before][0].start >= _SEASONS[0] else "warning"
         else:
             continue
-        back_at = min(max((1 + (now.mean - floor) / (usual.mean - floor)) / 2, 0.75), 0.9)
+        recovery_share = min(max((1 + (now.mean - floor) / (usual.mean - floor)) / 2, 0.75), 0.9)
         if stats_of(joins[-1]).changes:  # demand more: a model may only have adapted to the broken feature
-            back_at = 0.9
-        return Drop(joins[-count].start, level, usual, floor, back_at, cause, list(joins[-count:]))
+            recovery_share = 0.9
+        return Drop(joins[-count].start, level, usual, floor, recovery_share, cause, list(joins[-count:]))
     return None
 
 
@@ -156,6 +156,7 @@ def _has_recovered(drop: Drop, seasonal: Sequence[Totals]) -> bool:
     usual = _lowest([drop.usual, *seasonal])
     pools = (Totals.pooled([adjusted_totals(join) for join in drop.windows[-count:]]) for count in POOL_SIZES)
     return any(
-        _shortfall(now, usual, drop.back_at, drop.floor) <= 0 and _shortfall(now, usual, 0.5, drop.floor) < -2
+        _shortfall(now, usual, drop.recovery_share, drop.floor) <= 0
+        and _shortfall(now, usual, 0.5, drop.floor) < -2
         for now in pools
     )

@@ -30,7 +30,7 @@ from banditflow.times import EPOCH, Span
 log = logging.getLogger(__name__)
 SAMPLED_ROWS, SAMPLE_MEMORY_MB, COMPARED_ROWS = 20_000, 256, 200
 MAX_KEPT_WEIGHT = 5  # the cap on importance weights in `share_kept`
-REMEMBERED_WINDOWS = 24  # after so many with a changed feature, a model has learned it as it is
+REMEMBERED_WINDOWS = 24  # a feature's change is no longer reported once a model has learned it for so long
 SCORED_ROWS = 1000  # of the rows that explored, and as many of the others
 EXPLORED_PROBABILITY = 0.1  # an action with a lower probability counts as exploration
 
@@ -52,11 +52,11 @@ class WindowSample:
 
     def subsample(self, count: int) -> Rows:
         """Return at most about this many rows, evenly spaced."""
-        rows = self._typical
+        rows = self._representative
         return rows.where(np.arange(len(rows)) % (len(rows) // (count + 1) + 1) == 0)
 
     @cached_property
-    def _typical(self) -> Rows:
+    def _representative(self) -> Rows:
         """The sample without its preference for rare rows."""
         return self.rows.where(self_weighted(self.rows.counts)) if self.rows.is_sample else self.rows
 
@@ -75,7 +75,7 @@ class WindowSample:
         # Count no rows if the weights average well below 1: the rare rows that explore are then missing.
         is_covered = np.average(weights, weights=counts) > 0.7
         effective_rows = uniform_counts.sum() ** 2 / (uniform_counts @ uniform_counts) if is_covered else 0
-        if between_groups := variance_of_groups(reward, uniform_counts, groups):  # they are worth fewer rows
+        if between_groups := variance_of_groups(reward, uniform_counts, groups):  # a sample of row groups
             effective_rows /= 1 + effective_rows * between_groups / moments(reward, uniform_counts)[1]
         model_counts = counts * (1 - explore * weights) / (1 - explore)  # as if nothing had explored
         stats = WindowStats(
@@ -112,7 +112,7 @@ class WindowSample:
         return stats.model_copy(update={"edge": None, "reversed_edge": None, "kept": kept})
 
     def _commonest(self, column: str) -> Any:
-        return Counter(self._typical.table[column].to_pylist()).most_common(1)[0][0]
+        return Counter(self._representative.table[column].to_pylist()).most_common(1)[0][0]
 
     def share_kept(self, earlier: RowRange) -> float | None:
         """Return a low estimate of the share of earlier rewards that this window's models would earn."""
@@ -173,7 +173,7 @@ def _calibration(rows: Rows, policy: ModelPolicy) -> dict[str, Any]:
     Only differences between the actions of one context count. A base rate, which scales them with the
     reward, and a feature that moves all actions alike, then leave `edge`, the calibration slope, as it is.
     """
-    weights = rows.counts * _sample_weights(rows.numbers("action_prob") < EXPLORED_PROBABILITY)
+    weights = rows.counts * _stratified_weights(rows.numbers("action_prob") < EXPLORED_PROBABILITY)
     rows, weights = rows.where(weights > 0), weights[weights > 0] / weights.sum()
     examples = rows.examples()
     contexts, floor = examples.contexts, min(examples.reward.min(), 0)
@@ -213,7 +213,7 @@ def while_paying(reward: Floats, lines: Floats, counts: Floats | None = None) ->
     return float(np.average(reward[paying], weights=None if counts is None else counts[paying]))
 
 
-def _sample_weights(explored: np.ndarray) -> Floats:
+def _stratified_weights(explored: np.ndarray) -> Floats:
     """Return each row's sampling weight, or 0. Rows that explored tell most, so they are a stratum."""
     weights = np.zeros(len(explored))
     for rows in map(np.flatnonzero, (explored, ~explored)):

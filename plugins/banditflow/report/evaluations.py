@@ -46,7 +46,7 @@ def _describe_outcome(
     verdict = evaluation.verdict if model_id == evaluation.model_id else judgement and judgement.verdict
     if model_id in evaluation.withdrawn:
         return "taken out" if applied else "should be taken out", "bad"
-    if verdict == "already_live":
+    if verdict == "already_live" or model_id == before.live:  # the latter, if it was judged against the logs
         return "was live already", ""
     if model_id == after.live:
         canary = " after its canary" if was_canary else ""

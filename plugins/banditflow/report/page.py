@@ -31,7 +31,7 @@ from banditflow.times import ALL_TIME, show_duration, show_time
 _TEMPLATES = Environment(
     loader=PackageLoader(__package__, ""), autoescape=True, trim_blocks=True, lstrip_blocks=True
 )
-_TEMPLATES.globals |= {"model_name": model_name, "is_all_uniform": is_all_uniform}
+_TEMPLATES.globals |= {"model_name": model_name, "is_all_uniform": is_all_uniform, "LISTED": LISTED}
 _TEMPLATES.filters |= {
     "duration": show_duration,
     "time": lambda moment: show_time(moment.replace(microsecond=0)) if moment else "",

@@ -9,6 +9,7 @@ from banditflow.evaluation.backtest import Fall
 from banditflow.evaluation.gate import Basis, Override
 from banditflow.evaluation.variance import Totals
 from banditflow.jobs.evaluate.backtest import SuspectRefit
+from banditflow.monitoring.joins import reward_totals
 from banditflow.monitoring.parts import KnownParts
 from banditflow.steps.eligibility import why_barred, why_outdated
 from banditflow.steps.rollback import with_descendants
@@ -182,7 +183,7 @@ def _reward_totals(windows: Sequence[Segment], revisions: range) -> list[Totals]
     for join in {window.join.id: window.join for window in windows}.values():
         if profile := join.profile:
             served = [stats for revision, stats in profile.revisions.items() if revision in revisions]
-            variance = Totals(join.rows, join.reward_sum, profile.reward_squares).variance
+            variance = reward_totals(join).variance
             if rows := sum(stats.rows for stats in served):
                 mean = sum(stats.reward_sum for stats in served) / rows
                 totals.append(Totals.from_moments(rows, mean, variance))

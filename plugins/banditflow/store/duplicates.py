@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from pydantic import BaseModel, ConfigDict
 from pydantic_core import from_json
 
-from banditflow.evaluation.assignment import keep_their_action
+from banditflow.evaluation.assignment import units_repeat_actions
 from banditflow.features.arrays import Indices, Mask
 from banditflow.store.ledger.records import LOGS
 from banditflow.store.rows import RowRange
@@ -140,7 +140,7 @@ def assigned_by_unit(tables: dict[str, pa.Table]) -> set[str]:
     datasets: set[str] = set()
     for pair in np.unique(pairs[is_return_visit]):
         rows = is_return_visit & (pairs == pair)
-        if keep_their_action(same_action[rows], probability[rows]):
+        if units_repeat_actions(same_action[rows], probability[rows]):
             datasets.update(names[number] for number in divmod(pair, len(names)))
     return datasets
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel
 from pydantic_core import from_json
 
-from banditflow.evaluation.backtest import MAX_WEIGHT, Backtest, Fall, Gain, Weighted
+from banditflow.evaluation.backtest import MAX_WEIGHT, Backtest, Fall, Gain, WeightedSample
 from banditflow.evaluation.outliers import Range, winsorize
 from banditflow.evaluation.variance import clusters_of
 from banditflow.features.arrays import Floats, Indices
@@ -58,7 +58,7 @@ class Backtester:
                 total += len(rows)
         return Backtest(rows=total, windows=windows) if windows else None
 
-    def _weighted_sample(self, rows: Rows, pair: Pair) -> Weighted:
+    def _weighted_sample(self, rows: Rows, pair: Pair) -> WeightedSample:
         clip = winsorize(rows.numbers("reward"), self.usual, cap=self.cap)
         inclusion = _inclusion_probabilities(rows, clip(rows.numbers("reward")))
         taken = systematic(inclusion, start=0.5)
@@ -69,7 +69,9 @@ class Backtester:
         if sample.are_shortlisted.any():  # the logged menus lack what another model would have shortlisted
             differ = _shortlist_disagreement(sample.where(sample.are_shortlisted), pair)
             moved, unsupported = np.maximum(moved, differ), np.maximum(unsupported, differ)
-        return Weighted(weight, reward * scale[row], counts[row], place, cluster[row], moved, unsupported)
+        return WeightedSample(
+            weight, reward * scale[row], counts[row], place, cluster[row], moved, unsupported
+        )
 
 
 def _inclusion_probabilities(rows: Rows, reward: Floats) -> Floats:

@@ -15,7 +15,7 @@ from pydantic import BaseModel, Field
 from banditflow.config.experiment import Experiment
 from banditflow.errors import ConfigError, DataError
 from banditflow.monitoring.lift import holdout, uniform
-from banditflow.monitoring.lift.holdout import KNOWN_UNITS, KnownUnits, Share, ShareCheck, WindowUnits
+from banditflow.monitoring.lift.holdout import KNOWN_UNITS, HoldoutShare, KnownUnits, ShareCheck, WindowUnits
 from banditflow.monitoring.lift.sums import Sums, Terms
 from banditflow.monitoring.lift.window_rows import WindowRows, read_window
 from banditflow.monitoring.parts import KnownParts
@@ -30,12 +30,12 @@ from banditflow.times import ALL_TIME, Span, to_ms
 VERSION = 1  # renumber when the sums change their meaning
 MAX_SEGMENTS = 200
 Against = Literal["holdout", "uniform"]
-Reason = Literal["held_back", "excluded", "open_parts", "pruned", "wrong_share", "no_holdout"]
+LeftOutReason = Literal["held_back", "excluded", "open_parts", "pruned", "wrong_share", "no_holdout"]
 
 
 @dataclass(frozen=True)
-class Window:
-    """A stretch of joined time."""
+class LiftWindow:
+    """A range of one join, and whether it counts towards the lift."""
 
     row_range: RowRange
     rows: int
@@ -46,16 +46,16 @@ class Window:
 
 
 class CumulativeSums(BaseModel):
-    """The sums of all windows up to some window."""
+    """The sums of all windows so far."""
 
     sums: Sums = Sums()
     segments: dict[str, Sums] = Field(default_factory=dict)
     span: Span | None = None
     windows: int = 0
-    left_out: Counter[Reason] = Field(default_factory=Counter)  # windows
+    left_out: Counter[LeftOutReason] = Field(default_factory=Counter)  # windows
     without_unit: int = 0  # decisions, which a holdout cannot hold
     check: ShareCheck = ShareCheck()
-    share: Share | None = None  # of the newest window
+    share: HoldoutShare | None = None  # of the newest window
     known_share: float = 1  # see KnownUnits.share
 
 
@@ -70,13 +70,15 @@ def settings_key(experiment: Experiment) -> str:
     return digest([VERSION, against_of(experiment), experiment.rewards.weights, limits])
 
 
-def windows_in(experiment: Experiment, state: State, span: Span) -> tuple[list[Window], Counter[Reason]]:
+def windows_in(
+    experiment: Experiment, state: State, span: Span
+) -> tuple[list[LiftWindow], Counter[LeftOutReason]]:
     """Return the windows up to the span's end, and count those in the span that cannot be used.
 
     With a holdout, those are returned too: a unit that came in one is no longer new.
     """
     known, key = KnownParts(experiment, state), settings_key(experiment)
-    windows, left_out = list[Window](), Counter[Reason]()
+    windows, left_out = list[LiftWindow](), Counter[LeftOutReason]()
     for piece, reason in _stretches(state, span.end, known):
         join, is_counted = piece.join, reason is None
         if reason:
@@ -88,13 +90,17 @@ def windows_in(experiment: Experiment, state: State, span: Span) -> tuple[list[W
         of_parts = [join.metrics[name] for name in weights] if is_counted else None
         key = digest([key, to_ms(piece.start), to_ms(piece.end), join.rows_digest, of_parts, share])
         row_range = source_of(piece).row_range().with_weights(weights)
-        windows.append(Window(row_range, join.rows, share, is_counted, join.end <= state.pruned_before, key))
+        windows.append(
+            LiftWindow(row_range, join.rows, share, is_counted, join.end <= state.pruned_before, key)
+        )
     while windows and not (windows[-1].is_counted or windows[-1].is_pruned):  # such as those with open parts
         windows.pop()
     return windows, +left_out
 
 
-def _stretches(state: State, end: datetime, known: KnownParts) -> Iterator[tuple[Segment, Reason | None]]:
+def _stretches(
+    state: State, end: datetime, known: KnownParts
+) -> Iterator[tuple[Segment, LeftOutReason | None]]:
     """Yield the joined stretches of time up to `end`, each with the reason why it does not count."""
     for segment in state.segments(Span(start=ALL_TIME.start, end=end)):
         join, whole = segment.join, segment.within(segment.start, end)
@@ -126,7 +132,7 @@ class Accumulator:
             KNOWN_UNITS.empty_table() if units is None else units, self.cumulative.known_share
         )
 
-    def add(self, window: Window) -> None:
+    def add(self, window: LiftWindow) -> None:
         """Add the window that follows those added so far."""
         if not window.is_counted:
             self._remember_units(window)
@@ -140,7 +146,7 @@ class Accumulator:
             self._count(window, rows, uniform.terms_of(rows))
         self.cumulative.known_share = self.known.share
 
-    def _remember_units(self, window: Window) -> None:
+    def _remember_units(self, window: LiftWindow) -> None:
         """Remember who came in a window that does not count, since its actions may bring them back."""
         if window.is_pruned:
             return
@@ -157,7 +163,7 @@ class Accumulator:
                 units := WindowUnits.of(rows), self.known.new_among(units), to_ms(window.row_range.end)
             )
 
-    def _add_against_holdout(self, window: Window) -> None:
+    def _add_against_holdout(self, window: LiftWindow) -> None:
         cumulative, all_rows = self.cumulative, self._read(window)
         rows = replace(all_rows, table=all_rows.table.filter(HAS_UNIT))
         if window.row_range.overlaps(self._span):
@@ -178,18 +184,18 @@ class Accumulator:
             self._count(window, rows, holdout.terms_of(rows, units, is_new, share.value))
         return None
 
-    def _read(self, window: Window, **options: Any) -> WindowRows:
+    def _read(self, window: LiftWindow, **options: Any) -> WindowRows:
         is_counted = window.is_counted and window.row_range.overlaps(self._span)
         by = self._by if is_counted else None
         return read_window(
             self._store, window.row_range, window.rows, by=by, with_features=is_counted, **options
         )
 
-    def _leave_out(self, window: Window, reason: Reason) -> None:
+    def _leave_out(self, window: LiftWindow, reason: LeftOutReason) -> None:
         if window.row_range.overlaps(self._span):
             self.cumulative.left_out[reason] += 1
 
-    def _count(self, window: Window, rows: WindowRows, terms: Terms) -> None:
+    def _count(self, window: LiftWindow, rows: WindowRows, terms: Terms) -> None:
         cumulative, counted = self.cumulative, window.row_range.within(self._span.start, self._span.end)
         wanted = np.flatnonzero(rows.numbers("time_ms") >= to_ms(self._span.start))
         cumulative.sums += Sums.of(terms if len(wanted) == len(rows.table) else terms.take(wanted))

@@ -96,7 +96,7 @@ class KnownUnits:
             self.table = self.table.filter(pc.field("draw") < self.share)
 
 
-class Share(BaseModel):
+class HoldoutShare(BaseModel):
     """The holdout's share in a window."""
 
     value: float
@@ -105,8 +105,8 @@ class Share(BaseModel):
 
 
 def share_in(
-    experiment: str, units: WindowUnits, is_new: Mask, configured: float, before: Share | None
-) -> Share:
+    experiment: str, units: WindowUnits, is_new: Mask, configured: float, before: HoldoutShare | None
+) -> HoldoutShare:
     """Return a window's share. The file's setting may have changed between serving and joining it.
 
     The holdout is the units whose number is below the share, so the server's logs show the share. For other
@@ -123,13 +123,13 @@ def share_in(
     if low < high and not units.is_mixed:
         fitting = [share for share in candidates if low < share <= high]
         if fitting and (was_drawn_by_server or beyond_chance):
-            return Share(value=configured if configured in fitting else fitting[0], is_ours=True)
+            return HoldoutShare(value=configured if configured in fitting else fitting[0], is_ours=True)
         if beyond_chance:
-            return Share(value=_roundest(low, high), is_ours=True)
+            return HoldoutShare(value=_roundest(low, high), is_ours=True)
     if was_drawn_by_server or units.is_mixed:  # the share changed within the window
-        return Share(value=configured, is_ours=was_drawn_by_server, fits=False)
+        return HoldoutShare(value=configured, is_ours=was_drawn_by_server, fits=False)
     if not count and not (before and before.value):
-        return Share(value=0)  # the holdout had not begun
+        return HoldoutShare(value=0)  # the holdout had not begun
     share = configured
     if (
         before
@@ -144,7 +144,7 @@ def share_in(
     still_off = (
         bool(before and not before.fits) and _log_likelihood_ratio(count, total, share) > MISMATCH_LOG_RATIO
     )
-    return Share(value=share, fits=not (new_are_off or still_off))
+    return HoldoutShare(value=share, fits=not (new_are_off or still_off))
 
 
 def terms_of(rows: WindowRows, units: WindowUnits, is_new: Mask, share: float) -> Terms:

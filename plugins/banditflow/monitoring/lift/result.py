@@ -8,15 +8,17 @@ from pydantic import BaseModel, Field
 from banditflow.evaluation.estimators import Z_95, Interval
 from banditflow.evaluation.variance import Totals
 from banditflow.formatting import format_number, html_table, pluralize, text_table
-from banditflow.monitoring.lift.accumulate import Against, CumulativeSums, Reason
+from banditflow.monitoring.lift.accumulate import Against, CumulativeSums, LeftOutReason
 from banditflow.monitoring.lift.holdout import ShareCheck
 from banditflow.monitoring.lift.sums import MIN_UNITS, Sums
 from banditflow.times import Span
 
 ADVISED_HOLDOUT = 0.1
-Unknown = Literal["no_windows", "no_holdout", "wrong_share", "few_units", "few_rewards", "thin", "unreadable"]
+UnknownReason = Literal[
+    "no_windows", "no_holdout", "wrong_share", "few_units", "few_rewards", "thin", "unreadable"
+]
 _COMPARISONS = {"holdout": "the holdout", "uniform": "choosing uniformly"}
-_LEFT_OUT: dict[Reason, str] = {
+_LEFT_OUT: dict[LeftOutReason, str] = {
     "held_back": "held back",
     "excluded": "excluded",
     "open_parts": "with a part of the reward still unknown",
@@ -24,7 +26,7 @@ _LEFT_OUT: dict[Reason, str] = {
     "wrong_share": "in which the holdout's share changed, or was not the one in the experiment's file",
     "no_holdout": "without a holdout",
 }
-_UNKNOWN: dict[Unknown, str] = {
+_UNKNOWN: dict[UnknownReason, str] = {
     "no_windows": "no window with decisions and all their rewards is joined.",
     "no_holdout": "no decision of the holdout is joined. Do requests carry a unit_id?",
     "wrong_share": "the holdout does not have the share that it should. Check that no decision of either "
@@ -70,10 +72,10 @@ class Lift(BaseModel):
     holdout: Side | None = None
     span: Span | None = None
     windows: int = 0
-    left_out: dict[Reason, int] = Field(default_factory=dict)
+    left_out: dict[LeftOutReason, int] = Field(default_factory=dict)
     without_unit: int = 0
     share_check: ShareCheck | None = None
-    unknown: Unknown | None = None
+    unknown: UnknownReason | None = None
     fault: str = ""
     holdout_margin: float | None = None
 
@@ -144,7 +146,7 @@ class Lift(BaseModel):
 
 
 def lift_of(
-    against: Against, cumulative: CumulativeSums, left_out: Counter[Reason], by: str | None = None
+    against: Against, cumulative: CumulativeSums, left_out: Counter[LeftOutReason], by: str | None = None
 ) -> Lift:
     """Work out the lift. `left_out` counts the windows that were never added to `cumulative`."""
 
@@ -192,7 +194,7 @@ def segment_table(lift: Lift) -> tuple[list[str], list[tuple[str, ...]]]:
     return [lift.by or "", "Reward gained", "Low", "High"], rows
 
 
-def _why_unknown(against: Against, cumulative: CumulativeSums, sums: Sums) -> Unknown | None:
+def _why_unknown(against: Against, cumulative: CumulativeSums, sums: Sums) -> UnknownReason | None:
     if not sums.all_decisions:
         reasons: tuple[Literal["wrong_share", "no_holdout"], ...] = ("wrong_share", "no_holdout")
         return next((reason for reason in reasons if cumulative.left_out[reason]), "no_windows")

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from banditflow.monitoring.lift.accumulate import (
     Accumulator,
     CumulativeSums,
-    Window,
+    LiftWindow,
     against_of,
     settings_key,
 )
@@ -30,7 +30,7 @@ FOLDER = "lift"
 class StoredSums:
     """The cumulative sums up to each window, and the units that a holdout has seen."""
 
-    def __init__(self, store: Store, state: State, windows: list[Window]) -> None:
+    def __init__(self, store: Store, state: State, windows: list[LiftWindow]) -> None:
         self._store, self._windows, self._pruned_ms = store, windows, to_ms(state.pruned_before)
         self._folder = store.root / FOLDER / "sums"
         self._units_file = store.root / FOLDER / "units" / "units.parquet"  # erasure rewrites it, as a join's
@@ -42,7 +42,7 @@ class StoredSums:
             name.removeprefix(self._prefix).partition("-")[0]: name for name in sorted(self._names)
         }
 
-    def resume(self) -> tuple[CumulativeSums, pa.Table, list[Window]]:
+    def resume(self) -> tuple[CumulativeSums, pa.Table, list[LiftWindow]]:
         """Return the newest sums that still hold, the units known by then, and the windows after it."""
         units, until_ms = self._units()
         for count in range(len(self._windows), 0, -1):
@@ -68,7 +68,7 @@ class StoredSums:
                     return table.cast(KNOWN_UNITS), int(metadata[b"until_ms"])
         return KNOWN_UNITS.empty_table(), 0
 
-    def save(self, window: Window, cumulative: CumulativeSums) -> None:
+    def save(self, window: LiftWindow, cumulative: CumulativeSums) -> None:
         """Store the sums up to a window."""
         self._saved_ms = to_ms(window.row_range.end)
         self._by_key[window.key] = name = self._current_name(window)
@@ -95,10 +95,10 @@ class StoredSums:
             if not is_irreplaceable and not name.startswith("."):  # another run's temporary file
                 (self._folder / name).remove()
 
-    def _current_name(self, window: Window) -> str:
+    def _current_name(self, window: LiftWindow) -> str:
         return f"{self._prefix}{window.key}-{self._erasures}.json"
 
-    def _name_of(self, window: Window) -> str | None:
+    def _name_of(self, window: LiftWindow) -> str | None:
         """Return a window's file. After an erasure it is made again, unless the window's rows are gone."""
         if (name := self._current_name(window)) in self._names:
             return name

@@ -54,7 +54,7 @@ class Terms:
 
 
 class Sums(BaseModel):
-    """All that an interval needs to know of some decisions. Sums add up over windows."""
+    """The sufficient statistics of some decisions for the lift's interval. They add up over windows."""
 
     model_config = ConfigDict(frozen=True, arbitrary_types_allowed=True)
     by_bucket: _ByBucket = np.zeros(_SHAPE)  # weighted by `Terms.contrast`, and by `Terms.null_contrast`

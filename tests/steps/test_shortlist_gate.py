@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from banditflow import Learner
+from banditflow.steps import deploy
 from benchmarks import shortlists
 from tests.rig import hours, learn
 from tests.serving.shop import shop
@@ -55,6 +56,16 @@ def test_a_canary_proves_a_better_shortlist_and_no_other(rig, live_knows, candid
     assert rig.state.serving.live == first and rig.state.serving.canary
     serve(rig, 2), serve(rig, 3)
     assert (rig.state.serving.live != first) == (candidate_knows > live_knows)
+
+
+def test_a_window_that_explores_uses_up_no_stage_of_a_canary(rig):
+    """Both models then choose at random nine times in ten, which would hide how each ranks its shortlist."""
+    serve(put(rig, table(1200), learner=retriever(10**6), monitor={"recover": False}), 0)
+    serve(rig.configure(learner=retriever(10**6, other=True)), 1)
+    canary = rig.state.serving.canary
+    deploy.set_exploration(rig.store, 0.9, rig.state.serving.live, "monitor")
+    serve(rig, 2)
+    assert canary and rig.state.serving.canary == canary
 
 
 @pytest.mark.parametrize("stays_good", [True, False])

@@ -91,9 +91,10 @@ class Comparer:
             return Message.of("no_probabilities")
         if rival == BASELINE and not (rows := rows.having("baseline_action")):
             return Message.of("no_baseline_action")
-        if self.inputs.exploring_revisions:  # most of their slates are random, whichever model they name
+        # Slates and choices from shortlists count for the model that they name, even if they were random.
+        if self.inputs.exploring_revisions:
             explored = np.isin(rows.numbers("revision"), self.inputs.exploring_revisions)
-            if not (rows := rows.where(~(explored & rows.are_slates))):
+            if not (rows := rows.where(~(explored & rows.need_canary))):
                 return None
         if history.units and _independent_draws(rows) < MIN_UNITS:
             return Message.of("few_units", least=MIN_UNITS)

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self, get_args
 from airflow.sdk import Param
 from pydantic import Field, model_validator
 
-from banditflow.steps.options import RULES, SCRATCH, DeployArguments, JoinArguments, TrainArguments
+from banditflow.steps.options import SCRATCH, DeployArguments, JoinArguments, TrainArguments
 
 Stage = Literal["join", "train", "evaluate", "deploy"]
 _SOURCE = "The run's parameters"
@@ -76,8 +76,8 @@ class Form(JoinArguments, TrainArguments, DeployArguments):
 
     def with_ids(self, id_of: Callable[[str, str, Collection[str]], str | None]) -> Self:
         """Return a copy that names each model by its id, so that an unknown one ends the run at once."""
-        rules = RULES if self.action == "rollback" else ()
-        keywords_by_field = {"parent": (SCRATCH,), "model_id": rules, "rollback_from": rules}
+        policies = self.fixed_policies
+        keywords_by_field = {"parent": (SCRATCH,), "model_id": policies, "rollback_from": policies}
         ids = {}
         for name, keywords in keywords_by_field.items():
             if model := getattr(self, name):

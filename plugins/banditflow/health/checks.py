@@ -33,7 +33,7 @@ MIN_MATCHED = 5  # rewarded decisions, to tell a drift from a failing feed
 SAMPLED_ROWS = 200  # whose probabilities are recomputed
 
 
-class Checked(NamedTuple):
+class HealthReport(NamedTuple):
     """The failed checks of a join, and the statistics that were measured on the way."""
 
     problems: dict[Check, list[Message]]
@@ -41,15 +41,17 @@ class Checked(NamedTuple):
     lateness: dict[str, Lateness]
 
 
-def check_join(store: Store, state: State, spec: JoinSpec, result: JoinResult, manifest: Manifest) -> Checked:
+def check_join(
+    store: Store, state: State, spec: JoinSpec, result: JoinResult, manifest: Manifest
+) -> HealthReport:
     """Run every health check on a join's output."""
     experiment, window = store.experiment, spec.window
     sample = WindowSample(store, state, RowRange(output=manifest.id, start=window.start, end=window.end))
-    stats = _stats(store, state, window, result, sample) if result.rows else None
+    stats = _window_stats(store, state, window, result, sample) if result.rows else None
     as_joined = read_amounts(store.root, manifest)
     amounts = lost_rewards.trace_unmatched(store, state, spec, as_joined)
     problems: dict[Check, list[Message]] = {
-        "malformed": _unread(spec)
+        "malformed": _unread_files(spec)
         or _malformed(store, result, manifest)
         or lost_rewards.malformed(experiment, result, as_joined),
         "late": lost_rewards.late(experiment, state, spec, amounts),
@@ -60,14 +62,14 @@ def check_join(store: Store, state: State, spec: JoinSpec, result: JoinResult, m
         or _only_zeros(store, state, window, result, stats),
     }
     try:
-        problems["probabilities"] = _probabilities(store, state, sample) if result.rows else []
+        problems["probabilities"] = _wrong_probabilities(store, state, sample) if result.rows else []
     except DataError as error:  # a person can ignore a check, but an error would block this window for good
         problems["probabilities"] = [Message.of("unchecked_probabilities", error=str(error))]
     failed = {check: messages for check, messages in problems.items() if messages}
-    return Checked(failed, stats, lost_rewards.lateness(spec, amounts))
+    return HealthReport(failed, stats, lost_rewards.lateness(spec, amounts))
 
 
-def _stats(
+def _window_stats(
     store: Store, state: State, window: Span, result: JoinResult, sample: WindowSample
 ) -> WindowStats | None:
     """Measure the plain reward once: the model that served may be gone by the time a metric closes."""
@@ -77,12 +79,12 @@ def _stats(
     return sample.plain_stats() if store.experiment.rewards.weights else sample.stats()
 
 
-def _kept(stats: WindowStats | None) -> float:
+def _share_kept(stats: WindowStats | None) -> float:
     """Return the share of the plain rewards that is left, since a model may give some up for a part."""
     return 1 if not stats or stats.kept is None else stats.kept
 
 
-def _unread(spec: JoinSpec) -> list[Message]:
+def _unread_files(spec: JoinSpec) -> list[Message]:
     """Fail if a file cannot be read whole, since nobody can count its lines."""
     if not (files := [file for file in spec.files if file.unread]):
         return []
@@ -122,7 +124,7 @@ def _match_rate(
     """Check the share of rewarded decisions against recent windows. Silent windows add up."""
     rows, usual_rows, usual_matched, expected = result.rows, 0, 0, 0.0
     earlier = state.usable(Span(start=EPOCH, end=window.start))
-    kept = _kept(stats)
+    kept = _share_kept(stats)
     for segment in reversed(earlier):
         if not (result.matched or usual_matched or segment.join.matched):
             rows += segment.join.rows
@@ -130,7 +132,7 @@ def _match_rate(
             usual_rows += segment.join.rows
             usual_matched += segment.join.matched
             expected += kept * segment.join.matched
-            kept *= _kept(segment.join.watch)
+            kept *= _share_kept(segment.join.watch)
     if not result.rows or usual_matched < MIN_EXPECTED:
         return []
     usual_rate, limit = expected / usual_rows, store.experiment.health.min_match_ratio
@@ -156,7 +158,7 @@ def _only_zeros(
     if not totals or (usual := Totals.pooled(totals)).total <= 0:
         return []
     expected = usual.events / usual.rows * result.rows
-    expected *= _kept(stats) * math.prod(_kept(join.watch) for join in earlier)
+    expected *= _share_kept(stats) * math.prod(_share_kept(join.watch) for join in earlier)
     if min(usual.events, expected) < MIN_EXPECTED:
         return []
     return [Message.of("only_zeros", matched=result.matched, expected=expected)]
@@ -212,7 +214,7 @@ def _reproduced(store: Store, rows: Rows, serving: Serving, sample: WindowSample
     return agree
 
 
-def _probabilities(store: Store, state: State, sample: WindowSample) -> list[Message]:
+def _wrong_probabilities(store: Store, state: State, sample: WindowSample) -> list[Message]:
     """Ask the logged models again for a sample of the rows, and compare their probabilities."""
     if not state.models:
         return []

@@ -8,11 +8,10 @@ import pyarrow as pa
 
 from banditflow.errors import DataError
 from banditflow.jobs.join.spec import SPEC_FILE, JoinResult, JoinSpec
-from banditflow.storage.duckdb_engine import database
+from banditflow.storage.duckdb_engine import Connection, database
 from banditflow.storage.parquet import open_parquet
 from banditflow.store.ledger.records import Join
 from banditflow.store.ledger.state import Segment
-from banditflow.store.outputs import Manifest
 from banditflow.store.query_logs import rows_replaced
 from banditflow.store.rows import SET_ASIDE_FILE, row_files
 from banditflow.store.store import Store
@@ -34,14 +33,15 @@ FROM (
     SELECT event_id FROM old_aside WHERE fate = 'decisions_not_shown' AND NOT $shortened
 ) AS old LEFT JOIN new_rows AS new USING (event_id)
 """
-_ROWS = ["event_id", "time_ms", "reward", "rewards", "reward_delay_ms"]
-_NO_REWARD = ("metrics_used", "metrics_unnamed", "metrics_open", "rewards_unplaced", "rewards_ambiguous")
+_COLUMNS = ["event_id", "time_ms", "reward", "rewards", "reward_delay_ms"]
+_OTHER_STATUSES = ("metrics_used", "metrics_unnamed", "metrics_open", "rewards_unplaced", "rewards_ambiguous")
 _NONE_ASIDE = pa.schema({"event_id": pa.string(), "fate": pa.string()}).empty_table()
+_Counts = tuple[int, int, int]  # of decisions, rewards and not-shown notices
 
 
-def loss(store: Store, spec: JoinSpec, manifest: Manifest, recorded: Segment) -> str | None:
+def describe_missing(store: Store, spec: JoinSpec, result: JoinResult, recorded: Segment) -> str | None:
     """Write what the new join would lose of a recorded segment, unless a person has accepted the loss."""
-    old, result = recorded.join, JoinResult.model_validate(manifest.result)
+    old = recorded.join
     if "missing_logs" in spec.ignore_checks or not old.rows or old.id == spec.id:
         return None
     damaged = next((file for file in spec.files if file.unread), None)
@@ -52,7 +52,7 @@ def loss(store: Store, spec: JoinSpec, manifest: Manifest, recorded: Segment) ->
         return f"{lost_lines:,} of its lines with a metric cannot be found" if lost_lines else None
     if _reads_superset(store, spec, old):
         return None
-    decisions, rewards, notices = _compared(store, spec, manifest, recorded)
+    decisions, rewards, notices = _count_missing(store, spec, result, recorded)
     rewards = max(rewards - _reclassified(result, old), 0)
     if spec.rewards_from not in ((), old.rewards_from) and result.matched:  # a person chose other rewards
         rewards = notices = 0
@@ -89,7 +89,7 @@ def _lost_part_lines(store: Store, spec: JoinSpec, result: JoinResult, old: Join
 
 def _reclassified(result: JoinResult, old: Join) -> int:
     """Return how many more lines than before were read, but have a status other than a used reward."""
-    return max(sum(result.counts.get(status, 0) - old.lines(status) for status in _NO_REWARD), 0)
+    return max(sum(result.counts.get(status, 0) - old.lines(status) for status in _OTHER_STATUSES), 0)
 
 
 def _reads_superset(store: Store, spec: JoinSpec, old: Join) -> bool:
@@ -99,18 +99,17 @@ def _reads_superset(store: Store, spec: JoinSpec, old: Join) -> bool:
     return spec.extends(JoinSpec.model_validate_json(stored)) if stored else False
 
 
-def _compared(store: Store, spec: JoinSpec, manifest: Manifest, recorded: Segment) -> tuple[int, int, int]:
+def _count_missing(store: Store, spec: JoinSpec, result: JoinResult, recorded: Segment) -> _Counts:
     """Return how many decisions, rewards and not-shown notices the new join lacks."""
     old, overlap = recorded.join, recorded.within(spec.window.start, spec.window.end)
-    result = JoinResult.model_validate(manifest.result)
     bounds = {"start": to_ms(overlap.start), "end": to_ms(overlap.end)}
     rules = {"wait": spec.wait_ms, "early": spec.early_ms, "shortened": _waits_less(spec, result, old)}
-    with database(spec.memory_mb) as connection, _registered(connection, store, manifest, "new"):
+    with database(spec.memory_mb) as connection, _registered(connection, store, spec.id, "new"):
         try:
-            with _registered(connection, store, store.outputs.get(old.id), "old"):
+            with _registered(connection, store, old.id, "old"):
                 [lost] = connection.execute(_COMPARE, bounds | rules).fetchall()
         except (DataError, duckdb.InvalidInputException):
-            return _by_totals(spec, result, old)  # the old rows are unreadable, which a rejoin should mend
+            return _count_by_totals(spec, result, old)  # the old rows are damaged, and a rejoin mends that
     return lost
 
 
@@ -121,22 +120,21 @@ def _waits_less(spec: JoinSpec, result: JoinResult, old: Join) -> bool:
     return result.counts["rewards_late"] > old.lines("rewards_late")
 
 
-def _by_totals(spec: JoinSpec, result: JoinResult, old: Join) -> tuple[int, int, int]:
-    """Return the same three counts as `_compared`, from the joins' totals alone."""
+def _count_by_totals(spec: JoinSpec, result: JoinResult, old: Join) -> _Counts:
+    """Return the same three counts as `_count_missing`, from the joins' totals alone."""
     if result.rows and not spec.window.contains(old):
         return 0, 0, 0
     return max(old.rows - result.rows, 0), max(old.matched - result.matched, 0), 0
 
 
 @contextmanager
-def _registered(
-    connection: duckdb.DuckDBPyConnection, store: Store, manifest: Manifest, prefix: str
-) -> Iterator[None]:
+def _registered(connection: Connection, store: Store, join_id: str, prefix: str) -> Iterator[None]:
     """Give DuckDB a join's rows as a stream, and the decisions that the join set aside."""
+    manifest = store.outputs.get(join_id)
     with ExitStack() as files:
         rows = [files.enter_context(open_parquet(file)) for file in row_files(store.root, manifest)]
-        schema = pa.schema(map(rows[0].schema_arrow.field, _ROWS))
-        batches = (batch for file in rows for batch in file.iter_batches(columns=_ROWS))
+        schema = pa.schema(map(rows[0].schema_arrow.field, _COLUMNS))
+        batches = (batch for file in rows for batch in file.iter_batches(columns=_COLUMNS))
         connection.register(f"{prefix}_rows", pa.RecordBatchReader.from_batches(schema, batches))
         aside = _NONE_ASIDE
         if SET_ASIDE_FILE in manifest.files:

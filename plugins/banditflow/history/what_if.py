@@ -107,9 +107,7 @@ def what_if(store: Store, rule: Rule, span: Span) -> WhatIf:
     policy = _RulePolicy(rule, experiment.actions or ())
     # The rows of a unit that keeps its action share one random draw, and so count as one piece of evidence.
     rows = replace(rows, table=rows.table.append_column("draw", [drawing_rows(rows.table)]))
-    groups, blocks = zip(
-        *logged_blocks(rows, policy, None, clip, experiment.train.memory_mb * 2**18), strict=True
-    )
+    groups, blocks = zip(*logged_blocks(rows, policy, None, clip, experiment.train.memory_mb), strict=True)
     terms, reward, residual, weight, square, untried, guess, counts = np.hstack(list(map(_terms, blocks)))
     units = clusters_of(np.concatenate([unit_numbers(group, rows) for group in groups]))
     draws = np.concatenate([group.table["draw"].to_numpy() for group in groups])

@@ -99,7 +99,7 @@ def compare(store: Store, others: Mapping[str, Experiment] | Mapping[str, str]) 
         rows.numbers("reward"), find_outliers(store, state, test_ranges).usual, cap=experiment.rewards.cap
     )
     evidence = Evidence(rows, None, [source.span for source in sources if source.dataset == LOGS])
-    rules = JudgementRules(clip, 0, STANDARD_ERRORS, {}, memory_mb * 2**18)
+    rules = JudgementRules(clip, 0, STANDARD_ERRORS, {}, memory_mb)
     rival = incumbent[0], load(incumbent[1])
     ranking = [
         _ranked(name, rival[0], judge(evidence, (name, load(other)), rival, rules).comparison)

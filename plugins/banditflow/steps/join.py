@@ -8,7 +8,7 @@ from banditflow.backends.runner import Runner
 from banditflow.config.health import Check
 from banditflow.errors import DataError, HealthError
 from banditflow.health.checks import check_join
-from banditflow.health.missing_logs import loss
+from banditflow.health.missing_logs import describe_missing
 from banditflow.jobs.join.spec import LINE_STATUSES, VALUED_STATUSES, JoinResult, JoinSpec
 from banditflow.monitoring.reward_with_parts import measure_total
 from banditflow.retention import erase, prune
@@ -108,7 +108,7 @@ def _outcome(store: Store, spec: JoinSpec, manifest: Manifest, covered: list[Seg
         leaves_gap = spec.asked and bool(result.rows and spec.window.without(newer))
         return Joined(newer[0].join, result, leaves_gap, kept_because="newer_join", kept_span=newer[0].span)
     for old in covered:
-        if missing := loss(store, spec, manifest, old):
+        if missing := describe_missing(store, spec, result, old):
             return Joined(
                 old.join, result, spec.asked, kept_because="lost_logs", kept_span=old.span, missing=missing
             )

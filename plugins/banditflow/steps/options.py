@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 
 SCRATCH = "scratch"
 UNIFORM = "uniform"
-RULES = (UNIFORM, "baseline")  # policies that can be live, but are not models
 Action = Literal["learn", "rollback", "freeze", "unfreeze", "exclude", "include"]
 Time = str | datetime | None
 Spelling = Callable[[str], str]  # turns a field's name into the name that an error shows, such as a flag
@@ -213,15 +212,19 @@ class DeployArguments(Arguments):
                 raise ValueError(f"{field} needs the action rollback")
         return self
 
+    @property
+    def fixed_policies(self) -> tuple[str, ...]:
+        """The names that may stand in place of a model, since they can be live without being one."""
+        return (UNIFORM, "baseline") if self.action == "rollback" else ()
+
     def deploy_options(self, store: "Store", by: Actor, *, spell: Spelling = str) -> DeployOptions:
         """Resolve the arguments of a change that `by` asks for."""
-        rules = RULES if self.action == "rollback" else ()
         return DeployOptions(
             action=self.action,
             reason=self.reason or "",
-            model_id=store.ledger.id_of(self.model_id, spell("model_id"), rules),
+            model_id=store.ledger.id_of(self.model_id, spell("model_id"), self.fixed_policies),
             force=self.force,
-            rollback_from=store.ledger.id_of(self.rollback_from, spell("rollback_from"), rules),
+            rollback_from=store.ledger.id_of(self.rollback_from, spell("rollback_from"), self.fixed_policies),
             release=self.release,
             by=by,
         )

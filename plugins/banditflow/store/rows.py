@@ -188,8 +188,8 @@ class Rows:
         """Return a guardrail's metric, with NaN where it is missing."""
         return RewardParts.values(self.table, name)
 
-    def examples(self, cap: float | None = None) -> Examples:
-        """Return the rows as a learner takes them, with rewards above `cap` cut to it.
+    def examples(self) -> Examples:
+        """Return the rows as a learner takes them.
 
         A slate gives its first place. A row that was imported without a probability gets no extra weight.
         In a sample, weights undo the preference for rare rewards. Preferring contexts biases no regression.
@@ -212,7 +212,7 @@ class Rows:
             Contexts(observations, menus, action_features, _interned(self.table["baseline_action"])),
             chosen=np.array([menu.index(action) for menu, action in zip(menus, taken, strict=True)], np.intp),
             probability=np.nan_to_num(self.numbers("action_prob"), nan=1),
-            reward=np.minimum(reward, np.inf if cap is None else cap),
+            reward=reward,
             sample_weight=self.numbers(REWARD_WEIGHT) if self.is_sample else None,
         )
 

@@ -130,8 +130,8 @@ class Comparer:
         known, rival = history.taught_range or inputs.reward_range, serving.live
         clip = winsorize(evidence.rows.numbers("reward"), inputs.usual, cap=inputs.cap, known=known)
         rival_policy = None if rival == LOGGING_POLICY else self._rival(rival)
-        allowance, model_bytes = inputs.gate.margin - serving.debt, self._memory_mb * 2**20 // 4
-        rules = JudgementRules(clip, allowance, errors, guardrails, model_bytes, history.levels)
+        allowance = inputs.gate.margin - serving.debt
+        rules = JudgementRules(clip, allowance, errors, guardrails, self._memory_mb, history.levels)
         return judge(evidence, (model_id, self.load(model_id)), (rival, rival_policy), rules)
 
     def _history_needed(self, comparison: Comparison) -> list[Message]:

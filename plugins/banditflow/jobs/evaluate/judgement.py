@@ -84,7 +84,7 @@ class JudgementRules:
     allowance: float
     errors: float  # the standard errors between the estimate and each bound
     guardrails: Guardrails
-    memory_bytes: int  # for a reward model
+    memory_mb: int
     levels: dict[str, MetricLevel] = field(default_factory=dict)  # of the guardrails' metrics
 
 
@@ -107,7 +107,7 @@ def judge(
             mean_reward = float(np.average(clip(slates.numbers("reward")), weights=slates.counts))
             yield slates, _slate_block(slates, model_id, rival_id, mean_reward)
         if rows:
-            yield from logged_blocks(rows, policy, rival_policy, clip, rules.memory_bytes)
+            yield from logged_blocks(rows, policy, rival_policy, clip, rules.memory_mb)
 
     def scored(rows: Rows, learned_until: Sequence[Instant] = ()) -> Iterator[tuple[Rows, Block]]:
         numbered = 0
@@ -173,10 +173,10 @@ def _window_numbers(rows: Rows, windows: Sequence[Span]) -> Floats:
 
 
 def logged_blocks(
-    rows: Rows, model: Policy, rival: Policy | None, clip: Winsorized, memory_bytes: int
+    rows: Rows, model: Policy, rival: Policy | None, clip: Winsorized, memory_mb: int
 ) -> Iterator[tuple[Rows, Block]]:
     """Yield groups of rows, each with what the model and its rival would have done in them."""
-    for fold, predictor in _with_predictors(rows, model, clip, memory_bytes):
+    for fold, predictor in _with_predictors(rows, model, clip, memory_mb):
         for group in fold.by_width():
             examples = group.examples()
             probabilities = model.probabilities(examples.contexts)
@@ -191,7 +191,7 @@ def logged_blocks(
 
 
 def _with_predictors(
-    rows: Rows, model: Policy, clip: Winsorized, memory_bytes: int
+    rows: Rows, model: Policy, clip: Winsorized, memory_mb: int
 ) -> Iterator[tuple[Rows, ModelPolicy | None]]:
     """Yield rows with a reward model: the model itself, or for each half one fitted to the other half."""
     row_numbers = np.arange(len(rows))
@@ -208,6 +208,7 @@ def _with_predictors(
         yield rows, None
         return
     features = model.features if isinstance(model, ModelPolicy) else None
+    memory_bytes = memory_mb * 2**20 // 4  # the rest is for the rows
     for half in (0, 1):
         predictor = ModelPolicy(DefaultLearnerConfig(), seed=0, features=features)
         examples = rows.where(halves != half).examples()

@@ -8,6 +8,7 @@ import reprlib
 from collections.abc import Iterable, Mapping, Set
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
+from enum import Enum
 from typing import Any
 from uuid import UUID
 
@@ -16,6 +17,7 @@ from banditflow.errors import BanditflowError
 SCALARS = frozenset({str, int, float, bool, type(None)})
 _KEY_TYPES, _NAME_TYPES = frozenset({str}), frozenset({str, int})
 MAX_NESTING = 100
+EXACT_FLOATS = 2**53  # a float holds every integer below this
 
 
 class BadValueError(BanditflowError, ValueError):
@@ -31,9 +33,9 @@ def as_plain(value: Any, depth: int = 0) -> Any:
         raise BadValueError(
             f"A value is nested over {MAX_NESTING} deep, or holds itself. Send a flatter one."
         )
-    if type(value) is dict and _KEY_TYPES.issuperset(map(type, value)) and _are_scalars(value.values()):
+    if type(value) is dict and _KEY_TYPES.issuperset(map(type, value)) and are_scalars(value.values()):
         return value.copy()
-    if type(value) is list and _are_scalars(value):
+    if type(value) is list and are_scalars(value):
         return value.copy()
     if isinstance(value, Mapping):
         return _as_object(value.items(), depth)
@@ -50,9 +52,13 @@ def as_name(value: Any) -> Any:
     """Return an id or an action, mending what pandas does to them: 7.0 becomes 7, and NaN None."""
     if value is None or type(value) is str:
         return value
+    if isinstance(value, Enum):
+        return as_name(value.value)
+    if isinstance(value, Decimal) and value.is_finite() and value == value.to_integral_value():
+        return int(value)  # as a float, a long id would be rounded
     value = as_plain(value)
     if isinstance(value, float) and value.is_integer():
-        if abs(value) >= 2**53:
+        if abs(value) >= EXACT_FLOATS:
             raise BadValueError(f"The id {value} has been rounded. Keep long ids as text or integers.")
         return int(value)
     return None if value != value else value  # only NaN differs from itself
@@ -99,7 +105,8 @@ def is_missing(value: Any) -> bool:
     return type(value).__name__ in ("NAType", "NaTType")
 
 
-def _are_scalars(values: Iterable[Any]) -> bool:
+def are_scalars(values: Iterable[Any]) -> bool:
+    """Return whether all values are text, numbers, booleans or None."""
     return SCALARS.issuperset(map(type, values))
 
 

@@ -125,6 +125,7 @@ def test_the_other_numbers_settle_what_a_mark_means(rig, separator, chance, type
 def test_text_among_numbers_is_pointed_out(rig):
     report, _ = bring(rig, CLEAN.replace(",,", ",about 30,"))
     assert "'about 30' in line 3" in report.notes[-1]
+    assert "about 30" not in str(rig.store.outputs.get(report.import_id).result)
 
 
 def test_every_row_is_used_or_counted_with_its_line_and_reason(rig):
@@ -153,11 +154,14 @@ def test_every_row_is_used_or_counted_with_its_line_and_reason(rig):
     }
     assert sum(report.counts.values()) == len(rows)
     stored = (rig.store.root / rig.store.outputs.get(report.import_id).path("rejected.jsonl")).read()
-    reasons = {rejection["line"]: rejection["reason"] for rejection in map(json.loads, stored.splitlines())}
+    reasons = {
+        rejection["line"]: (rejection["reason"], rejection["value"])
+        for rejection in map(json.loads, stored.splitlines())
+    }
     assert sorted(reasons) == [3, 4, 5, 7, 8, 9, 10, 11]
     assert (reasons[7], reasons[10]) == (
-        "action is not among the actions: 'z'",
-        "reward is not a plain number: 'x'",
+        ("action is not among the actions", "'z'"),
+        ("reward is not a plain number", "'x'"),
     )
     assert "1 rows have no reward" in report.notes[-1]
 

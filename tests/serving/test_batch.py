@@ -69,7 +69,7 @@ def test_a_unit_with_two_rows_stops_a_new_batch_unless_they_have_event_ids(rig, 
         decide(rig)
     assert not logged(rig, "decisions")
     with monkeypatch.context() as patch:  # a store may have such a batch
-        patch.setattr(CheckedRows, "_needing_own_unit", lambda _, rows: rows[:0])
+        patch.setattr(CheckedRows, "_needing_distinct_units", lambda _, rows: rows[:0])
         decide(rig)
     assert decide(rig)["repeated"]
     (rig.folder / "contexts.csv").write_text("event_id,unit_id,age\ntop,kim,1\nside,kim,1\n")
@@ -168,23 +168,6 @@ def test_a_column_named_exclude_is_a_feature_only_on_request(rig):
     assert caught.value.line == 2
     decide(rig, columns={"exclude": ""})
     assert logged(rig, "decisions")[0]["observation"] == {"age": 1, "exclude": "yes"}
-
-
-STORED_BY_THE_FIRST_RELEASE = {
-    "age,city\n41,Lyon\n": "dec8d6741dbb791e1e01956cd0e813c275d13325442329b810a0d51294ad38cf",
-    'age,cart\n41,"{""items"": 2}"\n': "020ba05407e4ff74bb9b5662cb716165fa278e2962700e8abd3c5ee2dfe43585",
-}
-
-
-@pytest.mark.parametrize("name", [None, "monday"])
-@pytest.mark.parametrize(("content", "digest"), STORED_BY_THE_FIRST_RELEASE.items())
-def test_a_batch_of_the_first_release_is_recognised(rig, monkeypatch, content, digest, name):
-    (rig.folder / "contexts.csv").write_text(content)
-    with monkeypatch.context() as patch:
-        patch.setattr(CheckedRows, "digest", digest)
-        decide(rig, name=name)
-    assert decide(rig, name=name)["repeated"]
-    assert len(logged(rig, "decisions")) == 1
 
 
 def test_damaged_decisions_are_not_written_again(rig):

@@ -10,6 +10,7 @@ from itertools import islice
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from pydantic import RootModel
 
 from banditflow.batch.decide import decide_table
 from banditflow.errors import ConfigError, DataError
@@ -159,6 +160,17 @@ def test_an_erasure_that_was_killed_is_finished_by_the_next(rig, monkeypatch, fi
     assert rebuilt.id not in erase.run(rig.store, [HER])["models"] and rig.state.length == length
     for output in (rig.state.timeline[0].join.id, *rig.state.imports):
         rig.store.outputs.fetch(output, rig.folder / output)  # which checks each file's sum
+
+
+def test_erasure_removes_what_an_earlier_release_quoted_in_an_imports_sentences(rig):
+    (folder := rig.folder / "old").mkdir()
+    line = {"line": 2, "fate": "malformed", "reason": f"reward is not a plain number: {SECRET!r}"}
+    (folder / "rejected.jsonl").write_text(json.dumps(line) + "\n")
+    report = {"rejected": [], "notes": [f"Read as a title above the header: {HER!r}."]}
+    rig.store.outputs.publish("import-0123456789abcdef", folder, RootModel[dict](report))
+    assert len(traces(rig)) == 2
+    erase.run(rig.store, [HER])
+    assert traces(rig) == []
 
 
 def test_erase_names_what_it_could_not_reach(rig):

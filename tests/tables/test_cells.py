@@ -68,6 +68,7 @@ def test_dates_become_iso_in_the_features_that_are_times(tmp_path):
 @pytest.mark.parametrize(
     ("number", "meant"),
     [(46000, "2025-12-09"), (31048.5, "1985-01-01T12:00"), (0, "1970-01-01")]
+    + [(20260203, "2026-02-03"), (19850101.0, "1985-01-01"), (19872000, "1970-08-19")]
     + [(1772373600 * 1000**power, "2026-03-01T14:00") for power in range(4)],
 )
 def test_a_number_among_times_is_a_spreadsheets_day_or_a_unix_time(number, meant):

@@ -3,9 +3,11 @@
 import pytest
 
 from banditflow.batch.decide import decide_table
+from banditflow.batch.rows import CheckedRows
 from banditflow.tables.mapping import MappedTable
 from banditflow.tables.readers import ReaderVersion
 from tests.importers.bring import bring
+from tests.serving.servers import logged
 from tests.tables.tables import save
 
 # As the reader that worked row by row named them
@@ -29,7 +31,7 @@ def test_stored_ids_hold(rig, monkeypatch, row, ids):
         return report.import_id, batch["batch_id"], added, not batch["repeated"]
 
     def as_before(table, *arguments, init=MappedTable.__init__, **options):
-        init(table, *arguments, **options | {"version": ReaderVersion.IDS_AS_WRITTEN})
+        init(table, *arguments, **options | {"version": ReaderVersion.RESERVED_NAMES})
 
     with monkeypatch.context() as patch:
         patch.setattr(MappedTable, "__init__", as_before)
@@ -38,3 +40,26 @@ def test_stored_ids_hold(rig, monkeypatch, row, ids):
     import_id, *others = store_both()
     assert (import_id == ids[0], *others) == (is_same, ids[1], not is_same, False)
     assert list(rig.store.ledger.state().imports) == [import_id]
+
+
+NAMES, DATES = "unit_id,catalogue_version,slate\n2.0,v3,x\n", "unit_id,x,born\n1.0,9E-3579,01.03.2026\n"
+# The digests of batches that releases stored
+DIGESTS = [
+    (NAMES, "48fb25e66f1196cd7d2f18834f7e41c641d95dd29d1016b96a6b839f20a49518"),
+    (NAMES, "2c61afa82ceb30eb2c8f455d0e5449eacf1b8ac1c88b0cd27f46f288e388be78"),
+    ("unit_id,random_actions\nu,1\n", "53f746e7d66ed851944adc31254be36f9aeb5fd9cd10ede8a2d384ffecc555b2"),
+    (DATES, "3a26f38ffc95231c90379a80cc7bac211d4c17f6c77cf7917d230b59d6c24895"),
+    (DATES, "f54815f17f75cce3d832e388ab701a0564a3ae37942c147d410fb3d47c3a8464"),
+]
+
+
+@pytest.mark.parametrize("name", [None, "monday"])
+@pytest.mark.parametrize(("content", "digest"), DIGESTS)
+def test_a_batch_of_an_earlier_release_is_not_decided_again(rig, monkeypatch, content, digest, name):
+    store = rig.configure(features={"times": ["born"]}).store
+    contexts = store.locate(str(save(rig.folder / "t.csv", content)))
+    with monkeypatch.context() as patch:
+        patch.setattr(CheckedRows, "digest", digest)
+        decide_table(store, contexts, None, name=name)
+    assert decide_table(store, contexts, None, name=name)["repeated"]
+    assert len(logged(rig, "decisions")) == 1

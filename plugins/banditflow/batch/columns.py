@@ -1,7 +1,6 @@
 """Convert a batch's Arrow rows to the decider's columns, and its log lines to JSON and back."""
 
 from collections.abc import Iterable, Sequence
-from functools import partial
 from itertools import repeat
 from operator import is_
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from pydantic_core import from_json, to_json
+from pydantic_core import from_json
 
 from banditflow.batch.rows import FEATURE, bad_row
 from banditflow.features.columns import FeatureColumns
@@ -19,9 +18,7 @@ from banditflow.serving.log_lines import NULLABLE, Line, LineColumns
 from banditflow.serving.requests import DecisionRequest, RequestError, validated
 from banditflow.serving.resolved_request import RequestColumns
 from banditflow.storage.arrays import JSON, to_array, to_json_objects
-from banditflow.values import SCALARS
 
-_to_json = partial(to_json, inf_nan_mode="null")
 _PLACEHOLDERS = {"observation": {}, "event_id": "any"}  # each row has its own
 
 
@@ -80,13 +77,11 @@ def _as_array(values: Sequence[Any]) -> pa.Array:
         return JSON.wrap_array(values.texts)
     if all(map(is_, values, repeat(values[0]))):  # such as the menu, or a field that no line has
         return to_array(values[:1])
-    if set(map(type, values)).issubset(SCALARS):
-        return to_array(values)
-    texts = pa.array(map(_to_json, values), pa.string(), size=len(values))
-    return JSON.wrap_array(pc.if_else(pc.equal(texts, "null"), None, texts))
+    return to_array(values)
 
 
 def _as_list(column: pa.ChunkedArray) -> list[Any]:
+    """Return a column's values by way of NumPy, which is quicker than `to_pylist`."""
     if column.null_count and column.type != pa.string():  # NumPy would turn a null into NaN
         return list(column.to_pylist())
     return list(column.to_numpy(zero_copy_only=False).tolist())

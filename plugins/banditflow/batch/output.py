@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from banditflow.serving.log_lines import LineColumns
-from banditflow.storage.arrays import JSON, as_bytes, only_where, rows_where, to_json_objects, to_json_texts
+from banditflow.storage.arrays import JSON, as_bytes, as_json, rows_where, to_json_objects, to_json_texts
 from banditflow.tables.cells import as_number
 
 SUFFIXES = (".csv", ".jsonl", ".parquet")
@@ -108,7 +108,7 @@ def _as_texts(names: Iterable[int | str | None]) -> pa.Array:
 
 def _csv_cells(name: str, values: pa.Array, escaped: Counter[str]) -> pa.Array:
     if values.type != pa.string():
-        return only_where(values.is_valid(), to_json_texts(values)).fill_null("")
+        return as_json(values).storage.fill_null("")
     if formulas := formula_rows(values):
         escaped[name] += len(formulas)
         is_formula = np.isin(np.arange(len(values)), formulas)

@@ -36,7 +36,7 @@ from banditflow.store.erased import Erased
 from banditflow.store.erased_outputs import erased_rows
 from banditflow.store.outputs import Manifest
 from banditflow.store.store import Store
-from banditflow.times import to_ms
+from banditflow.times import to_seconds
 
 log = logging.getLogger(__name__)
 _SETTINGS = {"name", "actions", "baseline", "max_share", "features", "sticky"}
@@ -212,7 +212,7 @@ class PlannedBatch:
         return PlannedRows(
             scaled(scores.joint[rows], groups, self._limits, draw.scales),
             allowed=groups == drawn.groups[drawn.numbers.searchsorted(numbers), None],
-            timestamp=to_ms(self.plan.decided_at) / 1000,
+            timestamp=to_seconds(self.plan.decided_at),
         )
 
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 from banditflow.batch.columns import observations_of
 from banditflow.errors import DataError
 from banditflow.features.columns import FeatureColumns
-from banditflow.features.paths import WHOLE_NAME, drop_paths
+from banditflow.features.paths import WHOLE_NAME, drop_paths, leaves
 from banditflow.formatting import truncated_list
 from banditflow.serving.resolved_request import RequestColumns
 from banditflow.store.models import load_model
@@ -68,18 +68,9 @@ def _paths_in(observations: FeatureColumns | list[Any]) -> Iterator[str]:
         return
     for observation in observations:
         if isinstance(observation, dict):
-            yield from _paths(observation, "")
+            yield from (path for path, _, _ in leaves(observation, keeps=lambda _path, _array: True))
     if longest := max((len(row) for row in observations if isinstance(row, list)), default=0):
         yield from (WHOLE_NAME, *map(str, range(longest)))
-
-
-def _paths(features: dict[str, Any], prefix: str) -> Iterator[str]:
-    """Yield dotted paths. Unlike in `features.paths.leaves`, an empty object counts, as a null does."""
-    for key, value in features.items():
-        if value and isinstance(value, dict):
-            yield from _paths(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key
 
 
 def _overlaps(name: str, paths: Iterable[str]) -> bool:

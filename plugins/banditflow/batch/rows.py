@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Iterator
-from operator import itemgetter
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from pydantic_core import PydanticSerializationError, from_json, to_json
+from pydantic_core import from_json, to_json
 
 from banditflow.batch.output import formula_rows
 from banditflow.config.experiment import Experiment
@@ -19,11 +18,12 @@ from banditflow.errors import DataError
 from banditflow.features.paths import drop_paths
 from banditflow.schema import MAX_ACTIONS
 from banditflow.serving.requests import MAX_FEATURES, DecisionRequest, RequestError, validated
-from banditflow.storage.arrays import JSON, as_bytes, rows_where, to_array, to_json_objects
+from banditflow.storage.arrays import JSON, as_bytes, objects_to_columns, rows_where, to_json_objects
 from banditflow.storage.duckdb_engine import database, one_thread
 from banditflow.tables.chunks import Chunk
 from banditflow.tables.feature_summary import FeatureSummary
 from banditflow.tables.mapping import MappedTable
+from banditflow.tables.raw_chunks import LineError
 
 PARTITION_ROWS, PARTITION_BYTES = 20_000, 32 * 2**20
 ACTION_BYTES = 40  # what each action of a menu adds to a log line
@@ -36,12 +36,11 @@ FEATURE = "feature:"  # if all features are plain values, each also has a column
 _IN_EVERY_DIGEST = {"observation", "actions", "action_features", "event_id", "baseline_action", "unit_id"}
 
 
-class BadRowError(DataError):
+class BadRowError(LineError):
     """A row of the contexts cannot be used, which stops the batch."""
 
-    def __init__(self, source: object, line: int, problem: str) -> None:
-        super().__init__(f"{source}, line {line}: {problem}. Nothing was decided.")
-        self.line, self.problem = line, problem
+    def __str__(self) -> str:
+        return f"{super().__str__()}. Nothing was decided."
 
 
 def bad_row(rows: pa.Table, row: int, problem: object) -> BadRowError:
@@ -72,7 +71,7 @@ class CheckedRows:
             for chunk in self._table.chunks():
                 waiting.append(rows := self._checked(chunk))
                 unique.add(rows, "event_id")
-                unique.add(self._needing_own_unit(rows), "unit_id")
+                unique.add(self._needing_distinct_units(rows), "unit_id")
                 if (
                     sum(map(len, waiting)) > PARTITION_ROWS
                     or sum(partition.nbytes for partition in waiting) > PARTITION_BYTES
@@ -104,7 +103,7 @@ class CheckedRows:
             sizes += ACTION_BYTES * menu_length * ~has_menu
         return max(int(np.searchsorted(np.cumsum(sizes), PARTITION_BYTES)), 1)
 
-    def _needing_own_unit(self, rows: pa.Table) -> pa.Table:
+    def _needing_distinct_units(self, rows: pa.Table) -> pa.Table:
         """Return the rows that must not share a `unit_id`."""
         if not self._experiment.sticky:  # an event_id says that the row is meant as a decision of its own
             return rows.select(["number", "file", "line", "unit_id"]).filter(rows["event_id"].is_null())
@@ -122,7 +121,7 @@ class CheckedRows:
     def _checked(self, chunk: Chunk) -> pa.Table:
         fields = _request_fields(chunk, self._slots)
         self._require_usable(chunk, fields)
-        self._content.update(_digested(fields))
+        self._content.update(_digest_input(fields))
         observations, features = self._observations(chunk, fields.pop("observation").storage)
         columns = {
             "number": self.count + 1 + np.arange(len(chunk)),
@@ -157,7 +156,7 @@ class CheckedRows:
     def _observations(self, chunk: Chunk, texts: pa.Array) -> tuple[pa.Array, dict[str, pa.Array]]:
         """Return the observations without the dropped features, as JSON and if possible as columns."""
         drop = self._experiment.features.drop
-        features = _columns_of(texts) if "observation" in chunk.fields else chunk.features
+        features = _uniform_columns(texts) if "observation" in chunk.fields else chunk.features
         if features is not None and all(values.type != JSON for values in features.values()):
             kept = {name: features[name] for name in drop_paths(dict.fromkeys(features), drop)}
             for name, values in kept.items():
@@ -180,8 +179,8 @@ def earlier_digests(table: MappedTable, slots: int | None) -> Iterator[str]:
         content = hashlib.sha256()
         try:
             for chunk in earlier.valid_chunks():
-                content.update(_digested(_request_fields(chunk, slots)))
-        except (DataError, PydanticSerializationError):  # so no batch was decided by those rules
+                content.update(_digest_input(_request_fields(chunk, slots)))
+        except DataError:  # so no batch was decided by those rules
             continue
         yield content.hexdigest()
 
@@ -245,7 +244,7 @@ def _first_duplicate(files: str) -> list[Any]:
         return connection.execute(query, [files]).fetchall()
 
 
-def _columns_of(observations: pa.Array) -> dict[str, pa.Array] | None:
+def _uniform_columns(observations: pa.Array) -> dict[str, pa.Array] | None:
     """Return JSON objects as columns, if they all have the same keys in the same order."""
     objects = [] if observations.null_count else from_json(b"[%b]" % bytes(as_bytes(observations, ",")[:-1]))
     if (
@@ -254,7 +253,7 @@ def _columns_of(observations: pa.Array) -> dict[str, pa.Array] | None:
         or len(objects[0]) > MAX_FEATURES
     ):
         return None
-    return {name: to_array(list(map(itemgetter(name), objects))) for name in objects[0]}
+    return objects_to_columns(objects)
 
 
 def _request_fields(chunk: Chunk, slots: int | None) -> dict[str, pa.Array]:
@@ -265,7 +264,7 @@ def _request_fields(chunk: Chunk, slots: int | None) -> dict[str, pa.Array]:
     return {name: given.get(name, missing) for name in DecisionRequest.model_fields}
 
 
-def _digested(fields: dict[str, pa.Array]) -> memoryview:
+def _digest_input(fields: dict[str, pa.Array]) -> memoryview:
     """Return the requests end to end, each as pydantic writes it."""
     columns, rows = {}, len(fields["observation"])
     for name, values in fields.items():

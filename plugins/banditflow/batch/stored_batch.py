@@ -134,9 +134,8 @@ class StoredBatch:
         uses_firehose, has_other_rows = store.experiment.aws.firehose, result.repeats or result.empty
         keeps_copy = uses_firehose or has_other_rows or not store.logs.owns(store.logs.decisions[0])
         for partition in shard.select(self.partitions):
-            sent = (
-                self._folder / f"sent/{partition}"
-            )  # a file is simply written again, but a stream would repeat
+            # A file is simply written again, but a stream would repeat its lines.
+            sent = self._folder / f"sent/{partition}"
             if not (is_logged or (uses_firehose and sent.exists())):
                 self._log_partition(partition)
                 if uses_firehose:
@@ -182,10 +181,8 @@ class StoredBatch:
         checksum = self._manifest.files[location.name]
         if (lines := location.read()) is None and (lines := self._in_logs(partition).read()) is not None:
             location = self._in_logs(partition)
-        if lines is not None and self._erased.differs_from(
-            self.result.erased_version
-        ):  # skip the checksum, which an erasure invalidates
-            return self._erased.without(lines)
+        if lines is not None and self._erased.differs_from(self.result.erased_version):
+            return self._erased.without(lines)  # an erasure invalidates the checksum
         if lines is None or hashlib.sha256(lines).hexdigest() != checksum:
             fault = "is missing, from the logs too" if lines is None else "fails its checksum"
             raise DataError(f"{location} {fault}, so the batch cannot be repeated. Restore it from a backup.")

@@ -11,12 +11,12 @@ import numpy as np
 from pydantic_core import from_json
 
 from banditflow.features.arrays import Features, Floats
+from banditflow.values import are_scalars
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
 _NUMBER_TYPES = {int, float, bool, NoneType}
-_SCALAR_TYPES = {str, *_NUMBER_TYPES}
 
 
 class FeatureColumns(Sequence[Features]):
@@ -79,7 +79,7 @@ def split_fields(rows: Sequence[Any]) -> tuple[dict[str, list[Any]], Sequence[Fe
     if is_sparse or set(map(type, names)) != {str}:
         return {}, rows
     columns = ((name, list(map(dict.get, rows, repeat(name)))) for name in _independent(names))
-    fields = {name: values for name, values in columns if set(map(type, values)) <= _SCALAR_TYPES}
+    fields = {name: values for name, values in columns if are_scalars(values)}
     others = names - fields.keys()
     return fields, [{name: row[name] for name in row if name in others} for row in rows] if others else []
 

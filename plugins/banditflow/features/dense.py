@@ -157,7 +157,7 @@ class Encoder(BaseModel):
         names, counts = self._stored_names({name for name, _ in spelled}, sample), Counter[Feature]()
         for (name, category), count in spelled.items():
             counts[names[name], category] += count
-        for feature in _quantities(counts):
+        for feature in _quoted_quantities(counts):
             del counts[feature]
         # What one row alone has, such as a request's id, cannot be learned from.
         new = [
@@ -251,7 +251,7 @@ def _count_features(observations: Sequence[Features]) -> Counter[Feature]:
     return +counts
 
 
-def _quantities(counts: Counter[Feature]) -> Iterator[Feature]:
+def _quoted_quantities(counts: Counter[Feature]) -> Iterator[Feature]:
     """Yield the categories that are numbers in quotes, in fields where those cannot be codes."""
     by_name: dict[str, list[str]] = defaultdict(list)
     for name, category in counts:

@@ -13,7 +13,7 @@ WHOLE, WHOLE_NAME = "", "the whole array"  # the path and name of an array that 
 NAMED_SHARE = 0.05  # a key or value in fewer of the rows may identify a person, so no report names it
 Keys = tuple[str | int, ...]  # the keys and array positions that lead to a value
 Leaf = tuple[str, Keys, Any]  # a dotted path, the keys, and the value
-_NESTS = frozenset({dict, list})
+_CONTAINERS = frozenset({dict, list})
 _Keeps = Callable[[str, Any], bool]
 Merge = Callable[[list[Leaf]], list[Leaf]]
 
@@ -41,17 +41,23 @@ def leaves(
 
 
 def _walk(
-    nest: Any, prefix: str, parents: Keys, merge: Merge | None, keeps: _Keeps | None, unpacks: bool
+    container: Any, prefix: str, parents: Keys, merge: Merge | None, keeps: _Keeps | None, unpacks: bool
 ) -> list[Leaf]:
-    is_object = type(nest) is dict or (type(nest) is not list and isinstance(nest, Mapping))
-    if merge and not is_object and len(nest) and type(nest[0]) is dict and set(map(type, nest)) == {dict}:
-        if unpacks and (unpacked := as_object(nest)):
+    is_object = type(container) is dict or (type(container) is not list and isinstance(container, Mapping))
+    if (
+        merge
+        and not is_object
+        and len(container)
+        and type(container[0]) is dict
+        and set(map(type, container)) == {dict}
+    ):
+        if unpacks and (unpacked := as_object(container)):
             return _walk(unpacked, prefix, parents, merge, keeps, unpacks)
         if len(parents) + 1 >= MAX_DEPTH:
             return []
-        return _walk_objects(nest, prefix, parents, merge, keeps, unpacks)
+        return _walk_objects(container, prefix, parents, merge, keeps, unpacks)
     result = []
-    for key, value in nest.items() if is_object else enumerate(nest):
+    for key, value in container.items() if is_object else enumerate(container):
         path, keys = f"{prefix}{key}", parents + (key,)  # noqa: RUF005 - quicker than unpacking
         is_scalar = isinstance(value, (float, str, int)) or value is None
         if is_scalar or (keeps and type(value) is not dict and keeps(path, value)):
@@ -93,13 +99,13 @@ def by_path(
     if isinstance(rows, FeatureColumns):
         return {name: _filled(values) for name, values in rows.columns.items()}
 
-    def keeps_whole(path: str, array: Any) -> bool:
-        is_flat = isinstance(array, (list, tuple)) and _NESTS.isdisjoint(map(type, array))
+    def is_one_value(path: str, array: Any) -> bool:
+        is_flat = isinstance(array, (list, tuple)) and _CONTAINERS.isdisjoint(map(type, array))
         return bool(keeps and is_flat and array and keeps(path, array))
 
     columns: dict[str, PathValues] = defaultdict(lambda: PathValues([], []))
     for row, features in enumerate(rows):
-        for path, _, value in leaves(features, list, keeps_whole, unpacks=unpacks):
+        for path, _, value in leaves(features, list, is_one_value, unpacks=unpacks):
             row_numbers, values = columns[path]
             if value is not None:
                 row_numbers.append(row)

@@ -2,11 +2,12 @@
 
 import re
 import unicodedata
+from contextlib import suppress
 from datetime import UTC, datetime
 from math import nan
 from typing import Any
 
-from banditflow.times import from_day_number
+from banditflow.times import from_day_number, read_time, start_of
 
 MAX_CHARACTERS = 2000
 # All but white space and punctuation, since \w would cut Hindi or Thai at each vowel sign.
@@ -56,8 +57,11 @@ def time_parts(value: Any) -> tuple[float, float, float, float] | None:
 
 
 def _time_of_number(number: float) -> datetime:
-    """Read a spreadsheet's day number, or a Unix time in seconds or finer."""
+    """Read a spreadsheet's day number, a date such as 20260301, or a Unix time in seconds or finer."""
     if _DAY_NUMBERS[0] <= number < _DAY_NUMBERS[1]:
         return from_day_number(number)
+    if 19000101 <= number < 21000101:
+        with suppress(ValueError):
+            return start_of(read_time(number), "UTC")
     per_second = next((unit for unit in (1, 1e3, 1e6) if abs(number) < 1e11 * unit), 1e9)
     return datetime.fromtimestamp(number / per_second, UTC)

@@ -128,7 +128,7 @@ def _are_one_field(path: str, values: list[Any]) -> bool:
 
 def _mostly_hold(arrays: list[Any], types: set[type]) -> bool:
     """Whether most arrays hold only these types and null. A few faulty rows must not change a type."""
-    sample = arrays[:: len(arrays) // 50 + 1]
+    sample = even_sample(arrays, 50)
     return sum(set(map(type, array)) <= {*types, type(None)} for array in sample) > 0.8 * len(sample)
 
 

@@ -61,7 +61,7 @@ class Report(BaseModel):
     reward_sum: float
     counts: dict[str, int]  # every row of the file, by its status
     rejected: list[Rejection]
-    notes: list[str]
+    notes: list[str]  # shown, but never stored, since they may quote rows that an erasure must remove
     unused_columns: list[str] = []
     catalogues: list[str] = []  # the versions that its rows name
 
@@ -190,7 +190,7 @@ class _StagedFile:
         self.report.import_id = entry.id
         if not self._store.outputs.find(entry.id):
             pq.write_table(table, self._folder / ROWS_FILE, compression="zstd", store_schema=False)
-            self._store.outputs.publish(entry.id, self._folder, self.report)
+            self._store.outputs.publish(entry.id, self._folder, self.report.model_copy(update={"notes": []}))
         return Prepared(self.report, entry)
 
     def _checksum(self, taken: set[str]) -> str:

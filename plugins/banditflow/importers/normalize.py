@@ -53,9 +53,9 @@ class Normalizer:
 
     def checked(self, rows: Iterable[MappedRow]) -> Iterator[MappedRow]:
         """Yield each row with its fault, if it has one. The join's SQL holds the rules for a decision."""
-        prepared = (mapped if mapped.fault else self._prepared(mapped) for mapped in rows)
-        for batch in batched_by_size(prepared, lambda mapped: len(mapped.row.as_json()), BATCH_BYTES):
-            yield from self._with_faults(batch)
+        partly_checked = (mapped if mapped.fault else self._with_import_rules(mapped) for mapped in rows)
+        for batch in batched_by_size(partly_checked, lambda mapped: len(mapped.row.as_json()), BATCH_BYTES):
+            yield from self._with_join_rules(batch)
 
     def shape(self, mapped: MappedRow) -> dict[str, Any] | Fault:
         """Return a row from `checked` as a joined row, or why it cannot be one."""
@@ -79,11 +79,9 @@ class Normalizer:
         row = {
             "event_id": event_id,
             "time_ms": time_ms,
-            "observation": to_json(observation, inf_nan_mode="null").decode(),
-            "actions": _as_json(menu) if menu else None,  # None stands for all that the file names
-            "action_features": to_json(action_features, inf_nan_mode="null").decode()
-            if action_features
-            else None,
+            "observation": _json_text(observation),
+            "actions": _menu_text(menu) if menu else None,  # None stands for all that the file names
+            "action_features": _json_text(action_features) if action_features else None,
             "action": fields["action"],
             "action_prob": min(fields["action_prob"], 1) if has_probability else None,
             "action_probs": fields.get("action_probs") if has_probability else None,
@@ -103,7 +101,7 @@ class Normalizer:
             self.catalogues.add(row["catalogue_version"])
         return self._with_slate(row, fields["slate"]) if len(fields.get("slate", ())) > 1 else row
 
-    def _prepared(self, mapped: MappedRow) -> MappedRow:
+    def _with_import_rules(self, mapped: MappedRow) -> MappedRow:
         """Spell actions as the menu does, and apply the few rules that hold for imports alone."""
         fields, fault = mapped.fields, None
         fields["action"] = spelled_as_in(self._menu(fields), fields.get("action"))
@@ -127,7 +125,7 @@ class Normalizer:
                 )
         return MappedRow(mapped.row, fields, fault)
 
-    def _with_faults(self, batch: list[MappedRow]) -> Iterator[MappedRow]:
+    def _with_join_rules(self, batch: list[MappedRow]) -> Iterator[MappedRow]:
         lines = [b"{}" if mapped.fault else _as_log_line(mapped.fields) for mapped in batch]
         for mapped, reason in zip(batch, LineParser(self._actions or None).faults(lines), strict=True):
             if reason and not mapped.fault:
@@ -193,9 +191,11 @@ def _place(place: dict[str, Any]) -> dict[str, Any]:
     return place | chosen | {"reward": None if place.get("reward") is None else cells.number(place["reward"])}
 
 
-@lru_cache(maxsize=1000)
-def _as_json(menu: tuple[str, ...]) -> str:
-    return to_json(menu).decode()
+def _json_text(value: Any) -> str:
+    return to_json(value, inf_nan_mode="null").decode()
+
+
+_menu_text = lru_cache(maxsize=1000)(_json_text)
 
 
 def spelled_as_in(menu: tuple[str, ...], action: str | None) -> str | None:

@@ -172,7 +172,8 @@ class RowCollector:
         first = Rejection(reason=fault.reason, first_line=line, first_value=value)
         self._reasons.setdefault(fault.reason, first).rows += 1
         self.counts[status] += 1
-        print(to_json({"line": line, "fate": status, "reason": str(fault)}).decode(), file=self._rejected)
+        entry = {"line": line, "fate": status, "reason": fault.reason, "value": value}
+        print(to_json(entry).decode(), file=self._rejected)
 
 
 def _conflict(event_id: str) -> Fault:

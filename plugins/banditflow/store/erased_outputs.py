@@ -2,7 +2,6 @@
 
 import io
 import json
-import re
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -17,7 +16,6 @@ from banditflow.store.erased import Erased
 from banditflow.store.ledger.format import MANIFEST
 
 _SAMPLE_FIELDS = ("event_id", "unit_id", "action", "time_ms", "last_ms")
-_EXAMPLE = re.compile(r"such as .*", re.DOTALL)
 
 
 def content_without_erased(output_id: str, file: Location, erased: Erased) -> bytes | None:
@@ -86,13 +84,15 @@ def _report_without_examples(content: bytes) -> bytes:
         return content
     cleaned = report | {
         "rejected": [rejection | {"first_value": None} for rejection in report["rejected"]],
-        "notes": [_EXAMPLE.sub("such as one that is not kept.", note) for note in report["notes"]],
+        "notes": [],  # only earlier releases stored any
     }
     return content if cleaned == report else to_json(manifest | {"result": cleaned}, indent=1)
 
 
 def _rejection_without_value(line: bytes) -> bytes:
-    """Cut a rejected row's reason at its colon, after which it quotes the row."""
+    """Remove the value that is quoted from a rejected row."""
     fields = from_json(line)
-    reason, separator, _ = fields["reason"].partition(": ")
-    return to_json(fields | {"reason": reason}) + b"\n" if separator else line
+    if "value" in fields:
+        return to_json(fields | {"value": None}) + b"\n"
+    # Earlier releases stored the value in the reason, after a colon.
+    return to_json(fields | {"reason": fields["reason"].partition(": ")[0]}) + b"\n"

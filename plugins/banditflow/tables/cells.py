@@ -10,6 +10,7 @@ from banditflow.errors import DataError
 from banditflow.runtime import cached_property
 from banditflow.schema import MAX_NAME, MAX_REWARD
 from banditflow.tables import repeated_keys
+from banditflow.values import EXACT_FLOATS
 
 MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "\\n"})
 # In a column of ids, only as programs write them: a customer may be called Nan.
@@ -84,7 +85,7 @@ def number(value: Any) -> float:
 
 def name(value: Any) -> str:
     """Return a value as an id or an action."""
-    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+    if isinstance(value, float) and value.is_integer() and abs(value) < EXACT_FLOATS:
         value = int(value)
     if isinstance(value, bytes):
         return value.hex()
@@ -95,25 +96,23 @@ def name(value: Any) -> str:
 
 def flag(value: Any) -> bool:
     """Return a value such as yes, 0 or TRUE as a boolean."""
-    if (parsed := _FLAGS.get(str(value).lower().removesuffix(".0"))) is None:
+    if (truth := _FLAGS.get(str(value).lower().removesuffix(".0"))) is None:
         raise ValueError("is not true or false")
-    return parsed
+    return truth
 
 
-def from_json_text(text: str) -> list[Any] | dict[str, Any] | None:
-    """Return the JSON array or object that text holds, or None."""
-    if not text.lstrip().startswith(("[", "{")):
-        return None
+def parsed(value: Any) -> Any:
+    """Return the JSON array or object that a text holds, or else None. Any other value stays as it is."""
+    if not isinstance(value, str):
+        return value
     try:
-        parsed: list[Any] | dict[str, Any] = repeated_keys.parse(text.encode())[0]
+        return repeated_keys.parse(value.encode())[0] if value.lstrip().startswith(("[", "{")) else None
     except ValueError:
         return None
-    return parsed
 
 
 def nested(value: Any) -> list[Any] | dict[str, Any]:
     """Return a value, or its JSON text, as a list or a dictionary."""
-    value = from_json_text(value) if isinstance(value, str) else value
-    if not isinstance(value, list | dict):
+    if not isinstance(container := parsed(value), list | dict):
         raise ValueError("is not a JSON array or object")
-    return value
+    return container

@@ -15,7 +15,7 @@ from banditflow.tables import repeated_keys
 from banditflow.tables.column_roles import Cells, MatchedChunk
 from banditflow.tables.files import TableFile
 from banditflow.tables.raw_chunks import Row
-from banditflow.tables.readers import Readers, ReaderVersion, is_empty
+from banditflow.tables.readers import Readers, is_empty
 
 
 class Fault(NamedTuple):
@@ -49,8 +49,7 @@ class Chunk:
         raw, row_roles = matched.raw, matched.distinct_roles
         self.lines = raw.lines
         self.faults = {row: Fault(reason) for row, reason in raw.faults.items()}
-        if readers.version > ReaderVersion.JSON_AS_TEXT:
-            self._note_repeated_fields()
+        self._note_repeated_fields()
         names = dict.fromkeys(name for roles in row_roles for name in roles.fields)
         cells = {name: matched.field(name) for name in names}
         if raw.objects and any(roles.features is not None for roles in row_roles):
@@ -134,7 +133,7 @@ class Chunk:
     def _feature(self, name: str) -> pa.Array:
         array, errors = self._readers.features(name, *self._matched.feature(name))
         for row, (reason, _) in errors.items():
-            self.faults.setdefault(row, Fault(f"a feature cannot be read: {reason}"))
+            self.faults.setdefault(row, Fault(f"the feature {name} cannot be read", reason))
         return array
 
     def _note_repeated_fields(self) -> None:

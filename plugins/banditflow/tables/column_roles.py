@@ -56,7 +56,9 @@ class ColumnMatcher:
                 f"{self._source} has {matched['exclude'][0]} and {alias[0]}, which mean the same. Keep one."
             )
         negated = [
-            field for field, path in matched.items() if _minuses(self._fields[field]) > _minuses(path[0])
+            field
+            for field, path in matched.items()
+            if _leading_minuses(self._fields[field]) > _leading_minuses(path[0])
         ]
         if wrong := next((field for field in negated if field != "reward"), None):
             raise DataError(
@@ -89,9 +91,9 @@ class ColumnMatcher:
 class MatchedChunk:
     """A chunk, and what its columns are for. Each JSON line has its own roles, since its keys may differ."""
 
-    def __init__(self, raw: RawChunk, names: ColumnMatcher) -> None:
+    def __init__(self, raw: RawChunk, matcher: ColumnMatcher) -> None:
         self.raw = raw
-        self.row_roles = [names.roles(tuple(header)) for header in raw.objects or [raw.columns]]
+        self.row_roles = [matcher.roles(tuple(header)) for header in raw.objects or [raw.columns]]
         self.distinct_roles = list({id(roles): roles for roles in self.row_roles}.values())
 
     def field(self, name: str) -> Cells:
@@ -170,5 +172,5 @@ def _from_json(text: str | None) -> Any:
         return text
 
 
-def _minuses(name: str) -> int:
+def _leading_minuses(name: str) -> int:
     return len(name) - len(name.lstrip("-"))

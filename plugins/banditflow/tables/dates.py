@@ -11,7 +11,7 @@ from dateutil import parser
 from banditflow.errors import DataError
 from banditflow.runtime import cached_property
 from banditflow.tables.cells import as_number
-from banditflow.times import EPOCH_UNITS, ISO_TIME, from_day_number, read_event_time, start_of, to_ms
+from banditflow.times import EPOCH_UNITS, ISO_TIME, from_day_number, read_event_time, start_of, to_seconds
 
 # Such as 01/03/2026, 1 Mar 2026 or 2026/3/1, with or without a time.
 LOCAL_DATE = r"^(\d\d?[/. -](\d\d?|[A-Za-z]{3,9})[/. -]\d{4}|\d{4}/\d\d?/\d\d?)( \d\d?:\d\d.{0,9})?$"
@@ -34,7 +34,7 @@ class Times:
         """
         moment = self._read(value, separator)
         if self._zone or (isinstance(moment, datetime) and moment.tzinfo and not _is_midnight(moment)):
-            return to_ms(start_of(moment, self._zone or "UTC")) / 1000
+            return to_seconds(start_of(moment, self._zone or "UTC"))
         return moment.isoformat()
 
     def respelled(self, value: Any) -> Any:

@@ -1,5 +1,6 @@
 """Say how a file's features were read, since a number that is read as a category teaches little."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -9,6 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from banditflow.formatting import MAX_LISTED, truncated_list
+
+_LIKE_JSON = re.compile(r"""^(\{|\[["'])""")
 
 
 class FeatureSummary:
@@ -27,7 +30,7 @@ class FeatureSummary:
             if isinstance(value, str):
                 self._texts[name] += 1
                 self._first_text.setdefault(name, (line, value))
-                if value.startswith(("{", '["', "['")):
+                if _LIKE_JSON.match(value):
                     self._like_json.setdefault(name, (line, value))
             elif isinstance(value, (int, float)):
                 self._numbers[name] += 1
@@ -42,7 +45,7 @@ class FeatureSummary:
             self._numbers[name] += filled
             return
         self._texts[name] += filled
-        like_json = pc.match_substring_regex(values, r"""^(\{|\[["'])""")
+        like_json = pc.match_substring_regex(values, _LIKE_JSON.pattern)
         for firsts, is_wanted in ((self._first_text, values.is_valid()), (self._like_json, like_json)):
             if (row := pc.index(is_wanted, True).as_py()) >= 0:
                 firsts.setdefault(name, (int(lines[row]), values[row].as_py()))

@@ -21,6 +21,7 @@ from banditflow.tables.chunks import Chunk
 from banditflow.tables.item_rules import RuleChecker
 from banditflow.tables.mapping import MappedTable
 from banditflow.tables.names import name_key, snake_case
+from banditflow.tables.raw_chunks import LineError
 from banditflow.values import too_deep
 
 MAX_ITEMS = 1_000_000
@@ -77,10 +78,8 @@ def _sorted_without_repeats(items: CatalogueItems, lines: list[int], location: L
         if items.ids[row] != items.ids[earlier]:
             kept.append(row)
         elif items.texts[row] != items.texts[earlier] or (rules[row] != rules[earlier]).any():
-            raise DataError(
-                f"{location}, line {lines[order[row]]}: the id {items.ids[row][:80]!r} is in line "
-                f"{lines[order[earlier]]} too, with other features. Keep one."
-            )
+            problem = f"the id {items.ids[row][:80]!r} is in line {lines[order[earlier]]} too"
+            raise LineError(location, lines[order[row]], f"{problem}, with other features. Keep one.")
     return items.take(kept)
 
 

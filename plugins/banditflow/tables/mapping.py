@@ -22,7 +22,8 @@ from banditflow.tables.readers import Readers, ReaderVersion, is_empty
 
 MAX_KEYS = 100_000
 SAMPLED_ROWS = 10_000
-_OLDEST_FIELDS = ("observation", "actions", "action_features", "event_id", "baseline_action", "unit_id")
+# In the versions before these, a column of this name was a feature.
+_FIELDS_SINCE = {"catalogue_version": ReaderVersion.RESERVED_NAMES, "random_actions": ReaderVersion.CLEAN_IDS}
 
 
 class MappedTable:
@@ -55,17 +56,24 @@ class MappedTable:
         """
         columns = columns or {}
         self._parts = source if isinstance(source, TableParts) else parts_of(source)
-        self._wanted, self._advice, self._sparse, self._version = wanted, advice, sparse, version
+        self._advice, self._sparse, self._version = advice, sparse, version
         self._read_again = partial(
-            MappedTable, self._parts, needed=needed, advice=advice, columns=columns, features=features
+            MappedTable,
+            self._parts,
+            wanted=wanted,
+            needed=needed,
+            advice=advice,
+            columns=columns,
+            features=features,
+            feature_config=feature_config,
         )
         column_names = {field: field for field in reserved or (*FIELDS, *wanted)} | dict(columns)
-        may_be_feature = "slate" not in columns and version == ReaderVersion.CURRENT
-        slate_is_feature = cache(lambda: may_be_feature and self._slate_is_feature())
-        self._names = ColumnMatcher(self, column_names, wanted, features, slate_is_feature)
+        column_names |= {field: "" for field, since in _FIELDS_SINCE.items() if version < since}
+        slate_is_feature = cache(lambda: "slate" not in columns and self._slate_is_feature())
+        self._matcher = ColumnMatcher(self, column_names, wanted, features, slate_is_feature)
         self._needed = [field for field in needed if field in wanted]
         needed_columns = filter(None, (column_names[field] for field in (*needed, *columns)))
-        self._named = list(dict.fromkeys((*needed_columns, *features)))  # which the table must have
+        self._required = list(dict.fromkeys((*needed_columns, *features)))
         self._readers = Readers(
             self,
             zone=zone,
@@ -90,20 +98,17 @@ class MappedTable:
         """Yield all rows in order, a few megabytes at a time."""
         self.blank = 0
         keys: dict[str, None] = {}
-        unseen = [] if self._sparse else self._named  # any row may leave a key out
+        unseen = [] if self._sparse else self._required  # any row may leave a key out
         try:
             for file in self._files():
                 for raw in file.raw_chunks():
                     if raw.objects is None:
                         self._require_columns(file, raw.columns)
-                    unseen = [name for name in unseen if not _holds(raw, name)]
+                    unseen = [name for name in unseen if not _has_column(raw, name)]
                     if unseen and len(keys) < MAX_KEYS:
                         keys |= dict.fromkeys(raw.names())
-                    chunk = Chunk(file, MatchedChunk(raw, self._names), self._readers)
-                    if "exclude" in chunk.fields:
-                        self._readers.differs_from.add(ReaderVersion.JSON_AS_TEXT)
-                    yield chunk
-                self._note_read(file)
+                    yield Chunk(file, MatchedChunk(raw, self._matcher), self._readers)
+                self._record_pass(file)
             if unseen and keys:
                 raise _missing_column(self, unseen[0], keys)
         except MissingColumnError as error:
@@ -122,11 +127,9 @@ class MappedTable:
 
     def earlier_versions(self) -> Iterator["MappedTable"]:
         """After a pass, yield the table as stored batches may have read it, where that differs."""
-        differs_from = self._readers.differs_from
-        if ReaderVersion.IDS_AS_WRITTEN in differs_from:
-            yield self._read_again(wanted=self._wanted, version=ReaderVersion.IDS_AS_WRITTEN)
-        if ReaderVersion.JSON_AS_TEXT in differs_from:
-            yield self._read_again(wanted=_OLDEST_FIELDS, version=ReaderVersion.JSON_AS_TEXT)
+        reserved = {since for field, since in _FIELDS_SINCE.items() if find(field, self._matcher.unused)}
+        for version in sorted(self._readers.changed_by | reserved):
+            yield self._read_again(version=ReaderVersion(version - 1))
 
     def notes(self) -> Iterator[str]:
         """Yield what the user should know about how the table was read."""
@@ -139,14 +142,14 @@ class MappedTable:
         """Return the columns that were neither a field nor a feature."""
         unnamed = (f"column {number} (no name)" for number in sorted(self._unnamed))
         partition = self._parts.files[0].partition
-        arrival = [name for name in partition if name not in without_date_folders(partition, self._named)]
-        return [*self._names.unused, *arrival, *unnamed][:MAX_UNUSED]
+        arrival = [name for name in partition if name not in without_date_folders(partition, self._required)]
+        return [*self._matcher.unused, *arrival, *unnamed][:MAX_UNUSED]
 
     def cells_of(self, name: str, *, is_field: bool) -> Iterator[Values]:
         """Yield all the cells of a field or a feature as the files have them, in a further pass."""
         for file in self._files():
             for raw in file.raw_chunks():
-                matched = MatchedChunk(raw, self._names)
+                matched = MatchedChunk(raw, self._matcher)
                 yield (matched.field(name) if is_field else matched.feature(name))[0]
 
     def first_cells(self) -> Iterator[Any]:
@@ -155,20 +158,21 @@ class MappedTable:
             yield from row.cells.values()
 
     def _files(self) -> Iterator[TableFile]:
-        in_header = [name for name in self._named if "*" not in name]
+        in_header = [name for name in self._required if "*" not in name]
+        backslashes = self._version >= ReaderVersion.CLEAN_IDS
         for location, partition in self._parts.files:
-            columns = without_date_folders(partition, self._named)
-            file = TableFile(location, in_header, columns, backslashes=self._version == ReaderVersion.CURRENT)
+            columns = without_date_folders(partition, self._required)
+            file = TableFile(location, in_header, columns, backslashes=backslashes)
             if not file.is_empty or location == self._parts.location:
                 yield file
 
-    def _note_read(self, file: TableFile) -> None:
+    def _record_pass(self, file: TableFile) -> None:
         self.blank += file.blank
         if file.csv:
             self._title = self._title or file.csv.title
             self._unnamed |= file.csv.unnamed
             if file.csv.had_backslashes:
-                self._readers.differs_from.add(ReaderVersion.IDS_AS_WRITTEN)
+                self._readers.changed_by.add(ReaderVersion.CLEAN_IDS)
 
     def _slate_is_feature(self) -> bool:
         """Return whether the column `slate` has values but no slates, and so is the user's."""
@@ -181,16 +185,16 @@ class MappedTable:
                     return False
                 has_values = has_values or bool(texts - {"[]", *cells.MISSING_NAMES})
         if has_values:
-            self._readers.differs_from.add(ReaderVersion.IDS_AS_WRITTEN)
-        return has_values
+            self._readers.changed_by |= {ReaderVersion.RESERVED_NAMES, ReaderVersion.CLEAN_IDS}
+        return has_values and self._version != ReaderVersion.RESERVED_NAMES
 
     def _require_columns(self, file: TableFile, header: Collection[str]) -> None:
-        for name in self._named:
+        for name in self._required:
             if not (find(name.removesuffix(".*"), header) or matching(name, header)):
                 raise _missing_column(file, name, header)
 
 
-def _holds(raw: RawChunk, name: str) -> bool:
+def _has_column(raw: RawChunk, name: str) -> bool:
     """Return whether a chunk has a column of this name, or a value at this dotted path."""
     header = raw.names()
     path = find(name.removesuffix(".*"), header)

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from banditflow.features.spelling import to_nfc
-from banditflow.tables.cells import from_json_text
+from banditflow.tables.cells import parsed
 
 Path = tuple[str, ...]  # a column, and then the keys that lead to a value inside it
 
@@ -53,16 +53,16 @@ def matching(pattern: str, header: Collection[str]) -> list[str]:
 def value_at(value: Any, keys: Sequence[str]) -> Any:
     """Return what lies under these keys in a nested value or in its JSON text, or None."""
     for key in keys:
-        container = from_json_text(value) if isinstance(value, str) else value
+        container = parsed(value)
         if (inner := _key_in(container, key)) is None:
             return None
-        value = container[inner]  # type: ignore[index]
+        value = container[inner]
     return value
 
 
 def without_path(value: Any, keys: Sequence[str]) -> Any:
     """Return a copy of a nested value without what lies under these keys."""
-    container: Any = from_json_text(value) if isinstance(value, str) else value
+    container = parsed(value)
     if (key := _key_in(container, keys[0])) is None:
         return value
     container = container.copy()
@@ -74,15 +74,13 @@ def without_path(value: Any, keys: Sequence[str]) -> Any:
 
 def _key_in(container: Any, name: str) -> str | int | None:
     """Return the key or position that a name stands for, whatever its letter case and spacing."""
-    if isinstance(container, dict):
-        return (
-            name
-            if name in container
-            else next((key for key in container if name_key(str(key)) == name_key(name)), None)
-        )
-    return (
-        int(name) if isinstance(container, list) and name.isdecimal() and int(name) < len(container) else None
-    )
+    if isinstance(container, list):
+        return int(name) if name.isdecimal() and int(name) < len(container) else None
+    if not isinstance(container, dict):
+        return None
+    if name in container:
+        return name
+    return next((key for key in container if name_key(str(key)) == name_key(name)), None)
 
 
 @lru_cache(maxsize=1)

@@ -13,32 +13,36 @@ import pyarrow.compute as pc
 from banditflow.config.features import FeatureConfig
 from banditflow.schema import FIELDS, MAX_DEPTH
 from banditflow.storage.arrays import JSON, Values, as_json, only_where, to_values
-from banditflow.tables import cells, repeated_keys, vectorized
+from banditflow.tables import cells, vectorized
 from banditflow.tables.dates import LOCAL_DATE, Times
 from banditflow.tables.names import name_key
 from banditflow.tables.raw_chunks import CellFormat
+from banditflow.tables.repeated_keys import expand, expand_by_action
 from banditflow.tables.vectorized import ReadColumn, read_column
-from banditflow.values import MAX_NESTING, SCALARS, as_plain, too_deep
+from banditflow.values import EXACT_FLOATS, MAX_NESTING, SCALARS, are_scalars, as_plain, too_deep
 
-_EXACT_FLOATS = 2**53
 _WHOLE_FLOAT = re.compile(r"(-?\d+)[.,]0+", re.ASCII)
 _ROUNDED_ID = re.compile(r"\d[.,]\d+[eE]\+\d\d|\d{17,}[.,]0", re.ASCII)
 # Such as the SKU 12E3 or the flight 9E-3579. Programs write numbers like 1.2E4, 1E-05 or 1e+16.
-_CODE = re.compile(r"\d+([eE]\d+|E[-+]\d{3,})", re.ASCII)
+_CODE = re.compile(r"\d+([eE]\d+|(?P<signed>E[-+]\d{3,}))", re.ASCII)
 _ALWAYS_NULL = frozenset({"\\N", "NULL"})  # an action or an item may be named NA
 _TYPES = {"name": pa.string(), "integer": pa.string(), "number": pa.float64(), "flag": pa.bool_()}
 
 
 class ReaderVersion(IntEnum):
-    """The rules by which releases have read tables.
+    """The rules by which releases have read tables. Each version adds rules to the one before.
 
     A batch is named by a digest of what was read. The older rules stay so that repeating a stored batch finds
     it, and does not decide, and send, everything a second time.
     """
 
-    JSON_AS_TEXT = 0  # also, nested values are as the file has them
-    IDS_AS_WRITTEN = 1  # 1001.0 and NULL are ids, every feature that can be a float is one, and dates stay
-    CURRENT = 2
+    FIRST = 0
+    RESERVED_NAMES = 1  # a column `slate` or `catalogue_version` is no feature
+    # The id 1001.0 is 1001, NULL is no id, 12E3 is text, a long integer keeps its digits, a backslash may
+    # escape a quote, and a column `slate` that holds no slates is a feature again.
+    CLEAN_IDS = 2
+    ISO_DATES = 3  # dates under `features.times` become ISO 8601, and 9E-3579 is text
+    CURRENT = ISO_DATES
 
 
 class RereadableTable(Protocol):
@@ -65,14 +69,19 @@ class Readers:
         with_slots: bool,
         version: ReaderVersion,
     ) -> None:
-        self._table, self._zone, self._needed, self.version = table, zone, needed, version
+        self._table, self._zone, self._needed, self._version = table, zone, needed, version
         self._with_slots, self._respell_dates = with_slots, respell_dates
         self._id_features = set(map(name_key, feature_config.ids))
         self._time_features = set(map(name_key, feature_config.times))
-        self.differs_from: set[ReaderVersion] = set()  # the versions that would have given another value
+        self.changed_by: set[ReaderVersion] = set()  # the versions whose new rules bear on this table
         self._times = cache(self._new_times)
         self._numbers = cache(lambda separator: cells.Numbers(separator, table.first_cells, table))
-        self._holds_floats = cache(self._scan_for_floats)
+        self._ids_were_integers = cache(self._scan_for_integers)
+
+    def applies(self, version: ReaderVersion) -> bool:
+        """Return whether to apply a rule that came with this version, and record that the table meets it."""
+        self.changed_by.add(version)
+        return self._version >= version
 
     def field(self, name: str, values: Values, cell_format: CellFormat) -> ReadColumn:
         """Return a field's column: a name, a number or a flag in its type, and anything else as JSON."""
@@ -95,15 +104,12 @@ class Readers:
     def features(self, name: str, values: Values, cell_format: CellFormat) -> ReadColumn:
         """Return a feature's column."""
         array, errors = self._features(name, values, cell_format)
-        if self._may_respell(name, cell_format) and _has_local_dates(values):
-            self.differs_from.add(ReaderVersion.IDS_AS_WRITTEN)
+        holds_times = self._respell_dates or name_key(name) in self._time_features
+        may_respell = holds_times and cell_format.format == "csv"
+        if may_respell and _has_local_dates(values) and self.applies(ReaderVersion.ISO_DATES):
             dates = to_values(array) if array.type == JSON else array
             array = read_column(dates, self._times(name, False).respelled).array
         return ReadColumn(array, errors)
-
-    def _may_respell(self, feature: str, cell_format: CellFormat) -> bool:
-        is_wanted = self._respell_dates or name_key(feature) in self._time_features
-        return is_wanted and cell_format.format == "csv" and self.version == ReaderVersion.CURRENT
 
     def _features(self, name: str, values: Values, cell_format: CellFormat) -> ReadColumn:
         read = partial(self.feature, name, cell_format)
@@ -117,7 +123,7 @@ class Readers:
             return ReadColumn(values.cast(pa.int64()), {})
         if cell_format.format != "csv":
             return read_column(values, read, vectorized.typed_features)
-        if self._is_id(name):
+        if name_key(name) in self._id_features:
             return read_column(values, read)
         return read_column(values, read, partial(vectorized.text_features, separator=cell_format.separator))
 
@@ -126,31 +132,15 @@ class Readers:
         if isinstance(value, str):
             if cell_format.format == "jsonl":  # it can hold nested values itself, so its text stays text
                 return value
-            if (
-                self.version > ReaderVersion.JSON_AS_TEXT
-                and (parsed := cells.from_json_text(value)) is not None
-            ):
-                self.differs_from.add(ReaderVersion.JSON_AS_TEXT)
-                return self._nested(parsed, cell_format)
+            if (parsed := cells.parsed(value)) is not None:
+                return _nested(parsed, cell_format)
             return self._text_feature(name, value, cell_format) if cell_format.format == "csv" else value
         if type(value) in SCALARS:
             return value
-        if isinstance(value, Decimal) and abs(value) >= _EXACT_FLOATS:
-            return self._changed(float(value), int(value))
-        return as_plain(value) if isinstance(value, Decimal | bytes) else self._nested(value, cell_format)
-
-    def _nested(
-        self, value: Any, cell_format: CellFormat, expand: Callable[[Any], Any] = repeated_keys.expand
-    ) -> Any:
-        """Return nested features as JSON would hold them, so that a model sees what is logged."""
-        if self.version == ReaderVersion.JSON_AS_TEXT or _is_flat(value, cell_format):
-            return value
-        converted = as_plain(expand(value)) if cell_format.format == "parquet" else expand(value)
-        if isinstance(converted, list | dict) and too_deep(converted, MAX_NESTING):
-            raise ValueError(f"is nested over {MAX_DEPTH} deep")
-        if converted != value:
-            self.differs_from.add(ReaderVersion.JSON_AS_TEXT)
-        return converted
+        is_long = isinstance(value, Decimal) and abs(value) >= EXACT_FLOATS
+        if is_long and self.applies(ReaderVersion.CLEAN_IDS):
+            return int(value)
+        return as_plain(value) if isinstance(value, Decimal | bytes) else _nested(value, cell_format)
 
     def _kind(self, field: str) -> str:
         if field == "exclude":
@@ -166,13 +156,11 @@ class Readers:
             "names": lambda value: list(map(cells.name, cells.nested(value))),
             "number": number,
             "numbers": lambda value: list(map(number, cells.nested(value))),
-            "features": lambda value: self._nested(cells.nested(value), cell_format),
-            "per_action": lambda value: self._nested(
-                cells.nested(value), cell_format, repeated_keys.expand_by_action
-            ),
+            "features": lambda value: _nested(cells.nested(value), cell_format),
+            "per_action": lambda value: _nested(cells.nested(value), cell_format, expand_by_action),
             "flag": cells.flag,
             # Any value passes as a slate here. A join ignores what is none, and an import refuses it.
-            "slate": lambda value: self._nested(_parsed(value) or value, cell_format, lambda same: same),
+            "slate": lambda value: _nested(cells.parsed(value) or value, cell_format, lambda same: same),
             "excluded": _excluded,
             "name_or_names": _name_or_names,
         }
@@ -180,21 +168,23 @@ class Readers:
 
     def _name(self, field: str, cell_format: CellFormat, value: Any) -> Any:
         text = cells.name(value)
-        if not isinstance(value, str) or self.version < ReaderVersion.CURRENT:
+        if not isinstance(value, str):
             return text
         if cell_format.format == "csv" and text in cells.MISSING_NAMES:
             may_be_an_arm = field in ("action", "id") and field in self._needed and text not in _ALWAYS_NULL
-            return text if may_be_an_arm else self._changed(text, None)
-        if _ROUNDED_ID.fullmatch(text):
+            return None if not may_be_an_arm and self.applies(ReaderVersion.CLEAN_IDS) else text
+        if _ROUNDED_ID.fullmatch(text) and self.applies(ReaderVersion.CLEAN_IDS):
             raise ValueError("has been rounded to a float (export the column as text)")
         return self._without_decimals(text, field, is_field=True)
 
     def _without_decimals(self, text: str, name: str, *, is_field: bool) -> Any:
         """Return 1001 for the id 1001.0, which is how pandas writes a column of integers that has a gap."""
         whole = _WHOLE_FLOAT.fullmatch(text)
-        return self._changed(text, whole[1]) if whole and self._holds_floats(name, is_field) else text
+        if whole and self._ids_were_integers(name, is_field) and self.applies(ReaderVersion.CLEAN_IDS):
+            return whole[1]
+        return text
 
-    def _scan_for_floats(self, name: str, is_field: bool) -> bool:
+    def _scan_for_integers(self, name: str, is_field: bool) -> bool:
         """Return whether a column's ids were integers. An action may be named 1.0, so it needs more proof."""
         has_gap = has_text = False
         for values in self._table.cells_of(name, is_field=is_field):
@@ -210,24 +200,17 @@ class Readers:
         return not (name == "id" and has_text)
 
     def _text_feature(self, name: str, text: str, cell_format: CellFormat) -> Any:
-        is_id = self._is_id(name)
-        if is_id and text not in cells.MISSING_NAMES and text.lower() not in ("true", "false"):
-            self.differs_from.add(ReaderVersion.IDS_AS_WRITTEN)
+        is_id = name_key(name) in self._id_features and text not in cells.MISSING_NAMES
+        if is_id and text.lower() not in ("true", "false") and self.applies(ReaderVersion.CLEAN_IDS):
             return self._without_decimals(text, name, is_field=False)
         value = self._numbers(cell_format.separator).feature(text)
-        if type(value) is float and _CODE.fullmatch(text):
-            return self._changed(value, text)
-        if type(value) is float and abs(value) >= _EXACT_FLOATS and re.fullmatch(r"-?[0-9]{16,99}", text):
-            return self._changed(value, int(text))
-        return value
-
-    def _is_id(self, feature: str) -> bool:
-        return self.version == ReaderVersion.CURRENT and name_key(feature) in self._id_features
-
-    def _changed(self, earlier: Any, current: Any) -> Any:
-        """Return the value of this version, where earlier ones gave another."""
-        self.differs_from.add(ReaderVersion.IDS_AS_WRITTEN)
-        return current if self.version == ReaderVersion.CURRENT else earlier
+        if type(value) is not float:
+            return value
+        if code := _CODE.fullmatch(text):
+            since = ReaderVersion.ISO_DATES if code["signed"] else ReaderVersion.CLEAN_IDS
+            return text if self.applies(since) else value
+        is_long = abs(value) >= EXACT_FLOATS and re.fullmatch(r"-?[0-9]{16,99}", text)
+        return int(text) if is_long and self.applies(ReaderVersion.CLEAN_IDS) else value
 
     def _new_times(self, name: str, is_field: bool) -> Times:
         def column() -> Iterator[Any]:
@@ -246,22 +229,25 @@ def _has_local_dates(texts: Values) -> bool:
     return not isinstance(texts, list) and pc.match_substring_regex(texts, LOCAL_DATE).true_count > 0
 
 
-def _is_flat(value: Any, cell_format: CellFormat) -> bool:
-    """Return whether this is an array or an object of plain values, which needs no change."""
-    if type(value) is dict and cell_format.format != "parquet":  # a map's keys may be of any type
-        return SCALARS.issuperset(map(type, value.values()))
-    return type(value) is list and SCALARS.issuperset(map(type, value))
-
-
-def _parsed(value: Any) -> Any:
-    return cells.from_json_text(value) if isinstance(value, str) else value
+def _nested(value: Any, cell_format: CellFormat, expanded: Callable[[Any], Any] = expand) -> Any:
+    """Return nested features as JSON would hold them, so that a model sees what is logged."""
+    is_parquet = cell_format.format == "parquet"  # whose maps may have keys of any type
+    if type(value) is dict and not is_parquet and are_scalars(value.values()):
+        return value
+    if type(value) is list and are_scalars(value):
+        return value
+    converted = as_plain(expanded(value)) if is_parquet else expanded(value)
+    if isinstance(converted, list | dict) and too_deep(converted, MAX_NESTING):
+        raise ValueError(f"is nested over {MAX_DEPTH} deep")
+    return converted
 
 
 def _excluded(value: Any) -> list[str]:
-    if not isinstance(listed := _parsed(value), list):
+    if not isinstance(listed := cells.parsed(value), list):
         raise ValueError('is not a JSON array of actions like ["coupon"] (a feature needs another name)')
     return list(map(cells.name, listed))
 
 
 def _name_or_names(value: Any) -> str | list[str]:
-    return list(map(cells.name, listed)) if isinstance(listed := _parsed(value), list) else cells.name(value)
+    listed = cells.parsed(value)
+    return list(map(cells.name, listed)) if isinstance(listed, list) else cells.name(value)

@@ -18,24 +18,12 @@ class Outage(NamedTuple):
 
 def outages(joins: Sequence[Join], name: str) -> Iterator[Outage]:
     """Yield the outages among these joins of the metric, newest first."""
-    end = len(joins)
-    for arrived, newest_first in groupby(reversed(joins), lambda join: has_arrived(join, name)):
-        run = list(newest_first)[::-1]
-        start = end - len(run)
-        if not arrived:
-            before, after = joins[max(start - USUAL_WINDOWS, 0) : start], joins[end : end + USUAL_WINDOWS]
-            if not (before or after) or _expected_lines(run, name, before, after) >= MIN_EVENTS:
-                is_misnamed = any(join.lines("metrics_unnamed") for join in run)
-                yield Outage(run, "misnamed" if is_misnamed else "stopped" if before else "never_seen")
-        end = start
+    return filter(None, _runs(joins, name))
 
 
 def current_outage(joins: Sequence[Join], name: str) -> Outage | None:
     """Return the outage that the newest of these joins is in, if it is in one."""
-    if not joins or has_arrived(joins[-1], name):
-        return None
-    newest = next(outages(joins, name), None)
-    return newest if newest and newest.joins[-1] is joins[-1] else None
+    return next(_runs(joins, name), None)
 
 
 def has_arrived(join: Join, name: str) -> bool:
@@ -45,20 +33,32 @@ def has_arrived(join: Join, name: str) -> bool:
 
 def usual_rate(joins: Sequence[Join], name: str) -> float:
     """Return the metric's lines per decision. It is the lowest recent rate, since the rate may be falling."""
-    recent = [metric_totals(join, name) for join in joins[-USUAL_WINDOWS:]]
-    return min(Totals.pooled(recent[first:]).event_rate for first in range(len(recent)))
+    recent = joins[-USUAL_WINDOWS:]
+    return min(_rate(recent[first:], name) for first in range(len(recent)))
+
+
+def _rate(joins: Sequence[Join], name: str) -> float:
+    return Totals.pooled([metric_totals(join, name) for join in joins]).event_rate
+
+
+def _runs(joins: Sequence[Join], name: str) -> Iterator[Outage | None]:
+    """Yield for each run of joins with lines or without, newest first, the outage that it is, or None."""
+    end = len(joins)
+    for arrived, newest_first in groupby(reversed(joins), lambda join: has_arrived(join, name)):
+        run = list(newest_first)[::-1]
+        start = end - len(run)
+        before, after = joins[max(start - USUAL_WINDOWS, 0) : start], joins[end : end + USUAL_WINDOWS]
+        if arrived or ((before or after) and _expected_lines(run, name, before, after) < MIN_EVENTS):
+            yield None
+        else:
+            is_misnamed = any(join.lines("metrics_unnamed") for join in run)
+            yield Outage(run, "misnamed" if is_misnamed else "stopped" if before else "never_seen")
+        end = start
 
 
 def _expected_lines(run: Sequence[Join], name: str, before: Sequence[Join], after: Sequence[Join]) -> float:
     """Return the lines expected in these joins: as they recorded it, or else at their neighbours' rate."""
-    recorded = {
-        join.id: join.total.lines_due[name] for join in run if join.total and name in join.total.lines_due
-    }
-    if not (rows := sum(join.rows for join in run if join.id not in recorded)):
-        return sum(recorded.values())
-    rate = (
-        usual_rate(before, name)
-        if before
-        else Totals.pooled([metric_totals(join, name) for join in after]).event_rate
-    )
-    return sum(recorded.values()) + rate * rows
+    recorded = [join.total.lines_due.get(name) if join.total else None for join in run]
+    rows = sum(join.rows for join, lines in zip(run, recorded, strict=True) if lines is None)
+    by_rate = rows and rows * (usual_rate(before, name) if before else _rate(after, name))
+    return sum(filter(None, recorded)) + by_rate

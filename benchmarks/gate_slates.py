@@ -70,7 +70,7 @@ def promoted(traffic: Traffic, gain: float, random: np.random.Generator) -> tupl
         rows = Rows(pa.concat_tables(tables[:stage]), None)  # type: ignore[arg-type]
         windows = [Span(start=from_ms(number), end=from_ms(number + 1)) for number in range(1, stage + 1)]
         errors = OVERTIME_ERRORS if stage > stages else STANDARD_ERRORS
-        rules = JudgementRules(winsorize(rows.numbers("reward")), GATE.margin, errors, {}, room=0)
+        rules = JudgementRules(winsorize(rows.numbers("reward")), GATE.margin, errors, {}, memory_mb=0)
         judged = judge(
             Evidence(rows, None, windows), ("canary", UniformPolicy()), ("live", UniformPolicy()), rules
         )

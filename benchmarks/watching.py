@@ -165,7 +165,7 @@ def cost() -> None:
             store, state, RowRange(output=newest.join.id, start=newest.start, end=newest.end)
         )
         sample.rows, sample.load(newest.join.watch.model_id)  # the health checks need these anyway
-        watching += report.cpu_seconds(sample.watch)
+        watching += report.cpu_seconds(sample.stats)
         watching += report.cpu_seconds(lambda: monitor.run(store, may_deploy=False))
     peer = f"a cycle {whole / SEEDS:.2f} s"
     report.figure(f"{DECISIONS:,} decisions a window", watching / whole, peer=peer, form="{:.1%}")

@@ -10,6 +10,7 @@ import pyarrow as pa
 from banditflow.config.experiment import Experiment
 from banditflow.importers import history
 from banditflow.importers.probability_checks import find_leaks
+from banditflow.importers.reading import ImportOptions
 from banditflow.steps import evaluate, train
 from banditflow.steps.options import TrainOptions
 from banditflow.store.store import Store
@@ -39,7 +40,7 @@ def surely_more(seed: int, *, by_row: bool) -> bool:
         Path(folder, "test.jsonl").write_text("\n".join(map(json.dumps, rows)))
         Path(folder, "test.yaml").write_text("{name: test, store: store, actions: [a, b]}")
         store = Store(Experiment.load(Path(folder, "test.yaml")))
-        options = history.Options(probability=0.5)
+        options = ImportOptions(probability=0.5)
         history.record(store, *history.prepare(store, store.locate(f"{folder}/test.jsonl"), options))
         train.run(store, TrainOptions())
         judged = store.outputs.get(evaluate.run(store, against_logs=True).id).result["candidate"]

@@ -11,6 +11,7 @@ from pydantic import RootModel
 
 from banditflow import Client
 from banditflow.importers import history
+from banditflow.importers.reading import ImportOptions
 from banditflow.schema import CARRIED, DECISION, FIELDS, OF_ROLE, REWARD
 from banditflow.serving.requests import DecisionRequest, RewardRequest
 from banditflow.store.rows import SCHEMA
@@ -89,7 +90,7 @@ def test_both_joins_a_table_and_an_import_make_the_same_of_the_same_lines(cloud,
 
     (rig.folder / "none").mkdir()
     rig.store.outputs.publish(WHOLE["catalogue_version"], rig.folder / "none", RootModel[dict]({}))
-    [imported] = history.prepare(rig.store, rig.store.locate(str(table)), history.Options())
+    [imported] = history.prepare(rig.store, rig.store.locate(str(table)), ImportOptions())
     rig.store.outputs.fetch(imported.entry.id, rig.folder / "imported")
     # Another system's revisions are not ours.
     assert read(rig.folder / "imported", "rejected.jsonl", "reason") == (

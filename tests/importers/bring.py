@@ -3,6 +3,7 @@
 import pyarrow.parquet as pq
 
 from banditflow.importers import history
+from banditflow.importers.reading import ImportOptions
 from tests.rig import DATA
 
 LEGACY = DATA / "legacy"
@@ -13,7 +14,7 @@ def bring(rig, content, name="history.csv", **options):
     path = rig.folder / name if isinstance(content, str | bytes) else content
     if path is not content:
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-    [prepared] = history.prepare(rig.store, rig.store.locate(str(path)), history.Options(**options))
+    [prepared] = history.prepare(rig.store, rig.store.locate(str(path)), ImportOptions(**options))
     return prepared.report, history.record(rig.store, prepared)
 
 

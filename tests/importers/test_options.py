@@ -105,7 +105,7 @@ def test_a_file_read_anew_gives_way_even_if_another_had_those_rows(rig):
 def test_each_arm_may_have_its_share(rig):
     (file := rig.folder / "test.csv").write_text(ab_test(("C" * 47 + "a" * 3) * 8))
     [report] = banditflow("import", rig.config, file, "--probability", "c=94%, A=0.06")["files"]
-    rows = rows_of(rig, history.Report(**report))
+    rows = rows_of(rig, history.ImportReport(**report))
     assert {(row["action"], row["action_prob"], row["actions"], *row["action_probs"]) for row in rows} == {
         ("a", 0.06, '["a","c"]', 0.06, 0.94),
         ("c", 0.94, '["a","c"]', 0.06, 0.94),

@@ -8,6 +8,7 @@ import pytest
 
 from banditflow.errors import DataError
 from banditflow.importers import history
+from banditflow.importers.reading import ImportOptions
 from tests.importers.bring import rows_of
 from tests.rig import banditflow
 from tests.tables.tables import fields, save, table
@@ -63,7 +64,9 @@ def test_an_import_checks_all_parts_together_and_adds_only_new_ones(rig):
     command = ("import", rig.config, rig.folder / "test", "--probability", "0.5")
     answer = banditflow(*command)
     assert (answer["rows"], answer["counts"]["malformed"], len(rig.state.imports)) == (120, 1, 2)
-    assert {row["actions"] for row in rows_of(rig, history.Report(**answer["files"][0]))} == {'["a","b"]'}
+    assert {row["actions"] for row in rows_of(rig, history.ImportReport(**answer["files"][0]))} == {
+        '["a","b"]'
+    }
     save(rig.folder / "test/action=a/part-3.csv", "reward,age\n1,30\n")
     assert (banditflow(*command)["rows"], len(rig.state.imports)) == (1, 3)
 
@@ -75,6 +78,4 @@ def test_a_feature_that_gives_the_action_away_is_seen_across_parts(rig, monkeypa
     for arm, paid in (("a", 0), ("b", 5)):
         save(rig.folder / f"test/action={arm}/part-0.csv", "reward,discount\n" + f"1,{paid}\n" * 150)
     with pytest.raises(DataError, match="told from discount"):
-        history.prepare(
-            rig.store, rig.store.locate(str(rig.folder / "test")), history.Options(probability=0.5)
-        )
+        history.prepare(rig.store, rig.store.locate(str(rig.folder / "test")), ImportOptions(probability=0.5))

@@ -13,6 +13,12 @@ import pytest
 
 from banditflow.airflow.connections import open_store
 from banditflow.batch.decide import decide_table
+from banditflow.config.catalogue import CatalogueConfig
+from banditflow.config.features import FeatureConfig
+from banditflow.errors import DataError
+from banditflow.storage.location import Location
+from banditflow.tables.items import read_items
+from banditflow.tables.small import SmallTable
 from tests.airflow.test_warehouse import run
 from tests.rig import START, Rig
 from tests.serving.servers import logged
@@ -154,3 +160,11 @@ def test_a_column_slate_is_a_feature_unless_it_holds_slates(rig, monkeypatch, fo
             slate if is_feature else None,
         ]
         assert read.unused() == ([] if is_feature or "slate" in wanted else ["slate"])
+
+
+def test_two_columns_that_are_read_under_one_name_are_refused(tmp_path):
+    path = save(tmp_path / "t.csv", "id,list price,list_price\na,1,2\n")
+    with pytest.raises(DataError, match="'list price' and 'list_price'"):
+        SmallTable(path, {"id": "id"})
+    with pytest.raises(DataError, match="'list price' and 'list_price'"):
+        read_items(Location.of(str(path)), FeatureConfig(), CatalogueConfig(file=str(path)))

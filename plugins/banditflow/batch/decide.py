@@ -34,7 +34,7 @@ from banditflow.store.outputs import Manifest
 from banditflow.store.store import Store
 from banditflow.tables.mapping import MappedTable
 
-Report = dict[str, Any]
+BatchReport = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -59,13 +59,15 @@ class SplitResult:
     notes: list[str] = field(default_factory=list)
     unused_columns: list[str] = field(default_factory=list)
 
-    def report(self) -> Report:
+    def report(self) -> BatchReport:
         """Return this step's part of the batch's report."""
         return {"repeated": not self.plan, "notes": self.notes, "unused_columns": self.unused_columns}
 
 
 @infrequent_gc()
-def decide_table(store: Store, contexts: Location | None, output: Location | None, **given: Any) -> Report:
+def decide_table(
+    store: Store, contexts: Location | None, output: Location | None, **given: Any
+) -> BatchReport:
     """Decide for each row of `contexts`, write the output, log the decisions, and return a report.
 
     The further arguments are those of BatchOptions. Without contexts, the batch must be decided already.
@@ -154,7 +156,7 @@ def split(store: Store, contexts: Location | None, attempt: Attempt, options: Ba
     return result
 
 
-def write_output(batch: StoredBatch, options: BatchOptions, report: Report) -> Report:
+def write_output(batch: StoredBatch, options: BatchOptions, report: BatchReport) -> BatchReport:
     """Write the batch's file and table. Return the whole report, given that of `split`."""
     notes, output, table = [*report["notes"], *batch.result.notes()], options.output, options.output_table
     if output:

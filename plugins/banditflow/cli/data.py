@@ -26,7 +26,7 @@ from banditflow.formatting import pluralize
 from banditflow.times import show_time
 
 if TYPE_CHECKING:
-    from banditflow.importers.history import Report
+    from banditflow.importers.history import ImportReport
     from banditflow.store.store import Store
 
 
@@ -54,7 +54,7 @@ def import_(
 ) -> None:
     """Import decisions with rewards (CSV, Parquet, JSON lines, DSJSON, VW), or a SageMaker RL model."""
     from banditflow.importers import history
-    from banditflow.importers.reading import LINE_STATUSES
+    from banditflow.importers.reading import LINE_STATUSES, ImportOptions
     from banditflow.importers.sagemaker import manifests
     from banditflow.importers.sagemaker import models as legacy_models
     from banditflow.importers.shares import parse_probability
@@ -65,9 +65,7 @@ def import_(
         print_result(as_json, {"removed": removed}, f"Later models are built without {', '.join(removed)}.")
         return
     shares = None if probability is None else parse_probability(probability)
-    options = history.Options(
-        parse_column_flags(columns), split_names(features), without_probabilities, shares
-    )
+    options = ImportOptions(parse_column_flags(columns), split_names(features), without_probabilities, shares)
     tables = [
         parts
         for name in files
@@ -177,7 +175,7 @@ def estimate(
     print_result(as_json, {**estimates, "rows": len(logged)}, sentence)
 
 
-def _totals(reports: list[tuple["Report", bool]], statuses: tuple[str, ...]) -> dict[str, Any]:
+def _totals(reports: list[tuple["ImportReport", bool]], statuses: tuple[str, ...]) -> dict[str, Any]:
     """Return the command's JSON. `rows` and `reward_sum` count only what this command added."""
     new = [report for report, added in reports if added]
     counts = {status: sum(report.counts[status] for report, _ in reports) for status in statuses}
@@ -190,7 +188,9 @@ def _totals(reports: list[tuple["Report", bool]], statuses: tuple[str, ...]) -> 
     }
 
 
-def _describe_import(store: "Store", report: "Report", added: bool, unshown: Counter[str]) -> Iterator[str]:
+def _describe_import(
+    store: "Store", report: "ImportReport", added: bool, unshown: Counter[str]
+) -> Iterator[str]:
     """Yield the lines about one file. `unshown` counts the files of each note that is yet to be shown."""
     from banditflow.importers.history import REJECTED_FILE, describe
 
@@ -213,5 +213,5 @@ def _describe_import(store: "Store", report: "Report", added: bool, unshown: Cou
             )
 
 
-def _notes(report: "Report") -> list[str]:
+def _notes(report: "ImportReport") -> list[str]:
     return [*report.notes, *describe_unused_columns(report.unused_columns)]

@@ -130,6 +130,11 @@ class Experiment(Section):
         return cls.parse(read_yaml(path), path, context={"base": path.resolve().parent})
 
     @property
+    def action_names(self) -> tuple[str, ...]:
+        """The listed actions as text, or () if there is no list."""
+        return tuple(map(str, self.actions or ()))
+
+    @property
     def metric_waits(self) -> dict[str, timedelta]:
         """The wait of each part and guardrail."""
         return self.rewards.metric_waits(self.guardrails)
@@ -188,7 +193,7 @@ class Experiment(Section):
             raise ValueError(
                 "monitor.on_alarm is baseline, but there is no rule to fall back on: add `baseline`"
             )
-        names = [str(action) for action in self.actions or ()]
+        names = list(self.action_names)
         if unknown := [name for name in self.max_share if names and name not in names]:
             raise ValueError(
                 f"max_share names {unknown[0]!r}, which is no action; {nearest(unknown[0], names[:50])}"

@@ -5,9 +5,9 @@ from typing import Any
 
 from banditflow.errors import ConfigError
 from banditflow.importers.vw.features import VwContextReader
-from banditflow.tables import cells
+from banditflow.tables.cells import number, read_as
 from banditflow.tables.chunks import Fault, MappedRow
-from banditflow.tables.dates import Times
+from banditflow.tables.dates import TimeReader
 from banditflow.tables.files import TableFile
 from banditflow.tables.raw_chunks import Row
 
@@ -32,7 +32,7 @@ class DsjsonReader:
                 f"{file} is DSJSON, so its reward is {LABEL} or {ORIGINAL_LABEL}, not {cost!r}."
             )
         self.file, self._cost, self._contexts = file, cost, VwContextReader(actions)
-        self._times = Times(column=lambda: (), source=file, zone=zone)
+        self._times = TimeReader(column=lambda: (), source=file, zone=zone)
         self._relabelled = self._sampled = 0
 
     def __iter__(self) -> Iterator[MappedRow]:
@@ -40,7 +40,7 @@ class DsjsonReader:
             try:
                 yield MappedRow(row, self._fields(row), None)
             except ValueError as error:
-                yield MappedRow(row, {}, Fault(str(error)))
+                yield MappedRow(row, {}, Fault(*error.args))
 
     def notes(self) -> Iterator[str]:
         """Yield what the user should know about how the file was read."""
@@ -86,7 +86,7 @@ class DsjsonReader:
             "actions": [names[action] for action in eligible],
             "action_features": [features[action] for action in eligible] if any(features) else None,
             **places[0],
-            "action_probs": [_number(first_probabilities.get(action, 0), "p") for action in eligible],
+            "action_probs": [read_as("p", number, first_probabilities.get(action, 0)) for action in eligible],
             "shown": not event.get("_skipLearn"),
             "sampled": sampled,
         }
@@ -95,20 +95,18 @@ class DsjsonReader:
         if event.get("EventId"):
             fields["event_id"] = str(event["EventId"])
         if event.get("Timestamp"):
-            try:
-                fields["timestamp"] = self._times.timestamp(event["Timestamp"])
-            except ValueError as error:
-                raise ValueError(f"Timestamp {error}") from None
+            fields["timestamp"] = read_as("Timestamp", self._times.timestamp, event["Timestamp"])
         return fields
 
     def _place(
         self, outcome: dict[str, Any], probabilities: dict[int, Any], names: Sequence[str]
     ) -> dict[str, Any]:
         chosen, probability = next(iter(probabilities.items()))
+        probability = outcome.get("_label_probability", probability)
         return {
             "action": names[chosen],
-            "action_prob": _number(outcome.get("_label_probability", probability), "_label_probability"),
-            "reward": 0 - _number(outcome.get(self._cost, outcome.get(LABEL)), self._cost),
+            "action_prob": read_as("_label_probability", number, probability),
+            "reward": 0 - read_as(self._cost, number, outcome.get(self._cost, outcome.get(LABEL))),
         }
 
 
@@ -145,10 +143,3 @@ def _ranking(
         action - valid_ids.start: probability
         for action, probability in zip(ranked, probabilities, strict=True)
     }
-
-
-def _number(value: Any, key: str) -> float:
-    try:
-        return cells.number(value)
-    except ValueError as error:
-        raise ValueError(f"{key} {error}") from None

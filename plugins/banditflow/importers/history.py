@@ -26,7 +26,7 @@ from banditflow.importers.normalize import Normalizer
 from banditflow.importers.probability_checks import require_no_leak
 from banditflow.importers.reading import (
     MAX_ROWS,
-    Options,
+    ImportOptions,
     Rejection,
     RowCollector,
     reader_of,
@@ -47,12 +47,11 @@ from banditflow.tables.folders import TablePart, TableParts, parts_of
 from banditflow.tables.mapping import MappedTable
 from banditflow.times import from_ms
 
-__all__ = ["Options"]
 REJECTED_FILE = "rejected.jsonl"
 MAX_SAMPLE_BYTES = 512 * 2**20  # of the rows of a folder that are checked together
 
 
-class Report(BaseModel):
+class ImportReport(BaseModel):
     """What was read from one file. It is stored in the import's manifest."""
 
     file: str
@@ -67,17 +66,17 @@ class Report(BaseModel):
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedImport:
     """A file that has been read and stored, and that counts once `record` has run."""
 
-    report: Report
+    report: ImportReport
     entry: Import | None  # None for a part of a folder that has no usable row
 
 
-def prepare(store: Store, source: Location | TableParts, options: Options) -> list[Prepared]:
+def prepare(store: Store, source: Location | TableParts, options: ImportOptions) -> list[PreparedImport]:
     """Read and check a file or a folder, and store its rows. Nothing learns from them before `record`."""
     parts = source if isinstance(source, TableParts) else parts_of(source)
-    actions = tuple(map(str, store.experiment.actions or ()))
+    actions = store.experiment.action_names
     shares = None if options.probability is None else ArmShares(options.probability, actions)
     filled = [part for part in parts.files if len(parts.files) == 1 or not TableFile(part.location).is_empty]
     with TemporaryDirectory(prefix="banditflow-") as name:
@@ -101,7 +100,7 @@ def prepare(store: Store, source: Location | TableParts, options: Options) -> li
         used[0].report.notes += parts.notes()
         checksums = set[str]()
         return [
-            file.publish(chosen, tested, checksums) if file.report.rows else Prepared(file.report, None)
+            file.publish(chosen, tested, checksums) if file.report.rows else PreparedImport(file.report, None)
             for file in files
         ]
 
@@ -110,14 +109,14 @@ class _StagedFile:
     """One file that has been read. Its rows wait in a temporary folder until all parts are checked."""
 
     def __init__(
-        self, store: Store, part: TablePart, options: Options, shares: ArmShares | None, folder: Path
+        self, store: Store, part: TablePart, options: ImportOptions, shares: ArmShares | None, folder: Path
     ) -> None:
         self._store, self._part, self._folder = store, part, folder
         self._unchecked = folder.with_name(f"{folder.name}.arrow")
         experiment, catalogue, location = store.experiment, items_in_use(store), part.location
         source, default = reader_of(part, options, experiment), experiment.rewards.default
         normalizer = Normalizer(
-            tuple(map(str, experiment.actions or ())),
+            experiment.action_names,
             default,
             needs_probability=not options.without_probabilities,
             drop=experiment.features.drop,
@@ -150,7 +149,7 @@ class _StagedFile:
         if (lacking := table["action_prob"].null_count) and options.without_probabilities:
             notes.append(f"{lacking:,} rows are used for training, but not for evaluation.")
         blank = source.blank if isinstance(source, MappedTable) else source.file.blank
-        self.report = Report(
+        self.report = ImportReport(
             file=str(location),
             rows=len(table),
             reward_sum=table["reward"].to_numpy().sum(),
@@ -165,7 +164,7 @@ class _StagedFile:
         """Return the usable rows."""
         return feather.read_table(self._unchecked)
 
-    def publish(self, chosen: list[str], tested: list[str] | None, checksums: set[str]) -> Prepared:
+    def publish(self, chosen: list[str], tested: list[str] | None, checksums: set[str]) -> PreparedImport:
         """Store the rows. `chosen` and `tested` are the whole table's actions, and `checksums` its files'."""
         table = _with_all_actions(self.table(), chosen, self._part.location)
         if tested:
@@ -191,7 +190,7 @@ class _StagedFile:
         if not self._store.outputs.find(entry.id):
             pq.write_table(table, self._folder / ROWS_FILE, compression="zstd", store_schema=False)
             self._store.outputs.publish(entry.id, self._folder, self.report.model_copy(update={"notes": []}))
-        return Prepared(self.report, entry)
+        return PreparedImport(self.report, entry)
 
     def _checksum(self, taken: set[str]) -> str:
         """Return what a later import knows this file by. Equal files in other partitions are other files."""
@@ -213,7 +212,7 @@ def _sample(files: Sequence[_StagedFile]) -> pa.Table:
     )
 
 
-def record(store: Store, prepared: Prepared) -> bool:
+def record(store: Store, prepared: PreparedImport) -> bool:
     """Put the import in the ledger, and return whether its rows are new.
 
     The same file, read with other options or by a later release, replaces its earlier import.

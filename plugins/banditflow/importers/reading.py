@@ -37,7 +37,7 @@ RowReader = MappedTable | dsjson.DsjsonReader | examples.VwDecisionReader
 
 
 @dataclass(frozen=True)
-class Options:
+class ImportOptions:
     """How to read a file: the options of `banditflow import`."""
 
     columns: Mapping[str, str] = field(default_factory=dict)
@@ -59,10 +59,10 @@ class Rejection(BaseModel):
     first_value: str | None
 
 
-def reader_of(part: TablePart, options: Options, experiment: Experiment) -> RowReader:
+def reader_of(part: TablePart, options: ImportOptions, experiment: Experiment) -> RowReader:
     """Return the reader for the file's format: DSJSON, Vowpal Wabbit's, or a table."""
     file, columns = TableFile(part.location), options.columns
-    actions, zone = tuple(map(str, experiment.actions or ())), experiment.timezone
+    actions, zone = experiment.action_names, experiment.timezone
     first_rows = [row.cells for row in islice(file.rows(), 20)] if file.format == "jsonl" else []
     if any(map(dsjson.is_dsjson, first_rows)):
         if options.features or columns.keys() - {"reward"}:

@@ -41,7 +41,7 @@ def read_action_totals(store: Store, state: State, known: KnownParts) -> ActionT
     usable = state.usable_with_rows(ALL_TIME)
     complete = [window for window in usable if known.is_complete(window.join.id)]
     windows = (complete or usable)[::-1][:ACTION_WINDOWS]
-    totals = ActionTotals(Counter(dict.fromkeys(map(str, store.experiment.actions or ()), 0)))
+    totals = ActionTotals(Counter(dict.fromkeys(store.experiment.action_names, 0)))
     totals.until = windows[0].end if windows else None
     ranges = known.ranges(source_of(window).row_range() for window in windows)
     for batch in scan(store, ranges, ["action", "reward"]):

@@ -115,7 +115,7 @@ class _Planner:
         self._now = store.clock()
         self._as_of, self._erasures = state.length, len(state.erasures)
         self._ignore_checks, self._may_be_gone = ignore_checks, "missing_logs" in ignore_checks
-        self._actions = tuple(map(str, store.experiment.actions)) if store.experiment.actions else None
+        self._actions = store.experiment.action_names or None
         self._logs: dict[tuple[str, ...], LogSelection] = {}
         self._log_format = log_format_of(store, state, afresh=self._may_be_gone and span.start == EPOCH)
         self._fetch_queries()

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable
 from decimal import Decimal
-from typing import Any
+from typing import Any, TypeVar
 
 from banditflow.errors import DataError
 from banditflow.runtime import cached_property
@@ -23,6 +23,7 @@ _WITH_THOUSANDS = re.compile(
 )
 ERROR_VALUES = frozenset({"inf", "-inf", "#div/0!", "#value!", "#num!", "#ref!"})
 _LEADING_ZERO = re.compile(r"0\d+")  # a code, such as a postcode, and not a number
+_Value = TypeVar("_Value")
 
 
 def as_number(text: str, separator: str) -> float | None:
@@ -33,7 +34,7 @@ def as_number(text: str, separator: str) -> float | None:
     return float(text.replace(",", ".")) if separator != "," and _DECIMAL_COMMA.fullmatch(text) else None
 
 
-class Numbers:
+class NumberReader:
     """Reads one table's numbers. Its other cells settle whether 1.200 or 1,200 is over a thousand."""
 
     def __init__(self, separator: str, values: Callable[[], Iterable[Any]], source: object) -> None:
@@ -74,6 +75,14 @@ class Numbers:
     def _decimal_marks(self) -> set[str]:
         texts = (text for text in map(str, self._values()) if not _WITH_THOUSANDS.fullmatch(text))
         return {match[1] for text in texts if (match := re.fullmatch(r"[-+]?\d+([.,])\d+", text))}
+
+
+def read_as(what: str, read: Callable[[Any], _Value], value: Any) -> _Value:
+    """Apply a reader. Its error then names `what` the value is, and has the value as a second argument."""
+    try:
+        return read(value)
+    except ValueError as error:
+        raise ValueError(f"{what} {error}", value) from None
 
 
 def number(value: Any) -> float:

@@ -1,6 +1,6 @@
 """Read a chunk of a file's rows as columns of fields and features."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from banditflow.tables import repeated_keys
 from banditflow.tables.column_roles import Cells, MatchedChunk
 from banditflow.tables.files import TableFile
 from banditflow.tables.raw_chunks import Row
-from banditflow.tables.readers import Readers, is_empty
+from banditflow.tables.readers import ColumnReader, is_empty
 
 
 class Fault(NamedTuple):
@@ -44,8 +44,8 @@ class Chunk:
     The keys of JSON lines may differ from line to line, so their features are the field `observation`.
     """
 
-    def __init__(self, file: TableFile, matched: MatchedChunk, readers: Readers) -> None:
-        self.file, self._matched, self._readers = file, matched, readers
+    def __init__(self, file: TableFile, matched: MatchedChunk, reader: ColumnReader) -> None:
+        self.file, self._matched, self._reader = file, matched, reader
         raw, row_roles = matched.raw, matched.distinct_roles
         self.lines = raw.lines
         self.faults = {row: Fault(reason) for row, reason in raw.faults.items()}
@@ -53,7 +53,7 @@ class Chunk:
         names = dict.fromkeys(name for roles in row_roles for name in roles.fields)
         cells = {name: matched.field(name) for name in names}
         if raw.objects and any(roles.features is not None for roles in row_roles):
-            cells["observation"] = matched.json_observations(readers.feature)
+            cells["observation"] = matched.json_observations(reader.feature)
         self.fields = {name: self._field(name, cells[name]) for name in cells}
         self._columns = None  # of the features
         if not raw.objects and row_roles[0].features is not None:
@@ -74,15 +74,19 @@ class Chunk:
         has_repeated_key = any(isinstance(features, list) for features in objects)
         return None if has_repeated_key else objects_to_columns(objects)
 
-    def feature_columns(self) -> dict[str, pa.Array]:
-        """Return the features by name, also if a column `observation` holds them as objects."""
-        if self.features is not None:
-            return self.features
-        objects = to_values(JSON.wrap_array(self.observations()))
-        for row, features in enumerate(objects):
-            if features and not isinstance(features, dict):
-                raise self.error_at(row, "observation is an array. Give that column another name.")
-        return objects_to_columns(objects)
+    def feature_columns(self, rename: Callable[[str], str]) -> dict[str, pa.Array]:
+        """Return the features under new names, also if a column `observation` holds them as objects."""
+        if (columns := self.features) is None:
+            objects = to_values(JSON.wrap_array(self.observations()))
+            for row, features in enumerate(objects):
+                if features and not isinstance(features, dict):
+                    raise self.error_at(row, "observation is an array. Give that column another name.")
+            columns = objects_to_columns(objects)
+        old_names: dict[str, str] = {}
+        for name in columns:
+            if (other := old_names.setdefault(rename(name), name)) != name:
+                raise DataError(f"{self.file}: {other!r} and {name!r} are read as one column. Rename one.")
+        return {new_name: columns[name] for new_name, name in old_names.items()}
 
     def observations(self) -> pa.Array:
         """Return each row's observation as JSON text, or null if it has none."""
@@ -121,7 +125,7 @@ class Chunk:
         return self.file.error_at(int(self.lines[row]), problem)
 
     def _field(self, name: str, cells: Cells) -> pa.Array:
-        array, errors = self._readers.field(name, *cells)
+        array, errors = self._reader.field(name, *cells)
         for row, (reason, value) in errors.items():
             if row not in self.faults or name == "timestamp":  # the time says which window counts the row
                 self.faults[row] = Fault(f"{name} {reason}", value, name)
@@ -131,7 +135,7 @@ class Chunk:
         return array
 
     def _feature(self, name: str) -> pa.Array:
-        array, errors = self._readers.features(name, *self._matched.feature(name))
+        array, errors = self._reader.features(name, *self._matched.feature(name))
         for row, (reason, _) in errors.items():
             self.faults.setdefault(row, Fault(f"the feature {name} cannot be read", reason))
         return array

@@ -21,7 +21,7 @@ _DAY_NUMBERS = (36526, 54789)  # a spreadsheet's, from 2000 to 2049
 _FIRST_UNIX_TIME = EPOCH_UNITS[0][0]
 
 
-class Times:
+class TimeReader:
     """Reads the times of one column. `column` yields all its cells, which settle the ambiguous ones."""
 
     def __init__(self, column: Callable[[], Iterable[Any]], source: object, zone: str | None = "UTC") -> None:

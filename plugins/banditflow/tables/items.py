@@ -85,11 +85,10 @@ def _sorted_without_repeats(items: CatalogueItems, lines: list[int], location: L
 
 def _feature_columns(chunk: Chunk, config: FeatureConfig) -> _Columns:
     """Return a chunk's features. A CSV header is read in lower case, or as `config` spells it."""
-    columns = chunk.feature_columns()
     if chunk.file.format != "csv":
-        return columns
+        return chunk.feature_columns(str)
     configured = {name_key(path): path for path in (*config.kinds, *config.drop)}
-    return {configured.get(name_key(name), snake_case(name)): columns[name] for name in columns}
+    return chunk.feature_columns(lambda name: configured.get(name_key(name), snake_case(name)))
 
 
 def _kept(columns: _Columns, drop: tuple[str, ...]) -> _Columns:

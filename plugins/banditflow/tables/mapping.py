@@ -18,7 +18,7 @@ from banditflow.tables.folders import TableParts, parts_of, without_date_folders
 from banditflow.tables.header import MissingColumnError
 from banditflow.tables.names import find, matching, value_at
 from banditflow.tables.raw_chunks import RawChunk
-from banditflow.tables.readers import Readers, ReaderVersion, is_empty
+from banditflow.tables.readers import ColumnReader, ReaderVersion, is_empty
 
 MAX_KEYS = 100_000
 SAMPLED_ROWS = 10_000
@@ -74,7 +74,7 @@ class MappedTable:
         self._needed = [field for field in needed if field in wanted]
         needed_columns = filter(None, (column_names[field] for field in (*needed, *columns)))
         self._required = list(dict.fromkeys((*needed_columns, *features)))
-        self._readers = Readers(
+        self._reader = ColumnReader(
             self,
             zone=zone,
             feature_config=feature_config or FeatureConfig(),
@@ -107,7 +107,7 @@ class MappedTable:
                     unseen = [name for name in unseen if not _has_column(raw, name)]
                     if unseen and len(keys) < MAX_KEYS:
                         keys |= dict.fromkeys(raw.names())
-                    yield Chunk(file, MatchedChunk(raw, self._matcher), self._readers)
+                    yield Chunk(file, MatchedChunk(raw, self._matcher), self._reader)
                 self._record_pass(file)
             if unseen and keys:
                 raise _missing_column(self, unseen[0], keys)
@@ -128,7 +128,7 @@ class MappedTable:
     def earlier_versions(self) -> Iterator["MappedTable"]:
         """After a pass, yield the table as stored batches may have read it, where that differs."""
         reserved = {since for field, since in _FIELDS_SINCE.items() if find(field, self._matcher.unused)}
-        for version in sorted(self._readers.changed_by | reserved):
+        for version in sorted(self._reader.changed_by | reserved):
             yield self._read_again(version=ReaderVersion(version - 1))
 
     def notes(self) -> Iterator[str]:
@@ -172,7 +172,7 @@ class MappedTable:
             self._title = self._title or file.csv.title
             self._unnamed |= file.csv.unnamed
             if file.csv.had_backslashes:
-                self._readers.changed_by.add(ReaderVersion.CLEAN_IDS)
+                self._reader.changed_by.add(ReaderVersion.CLEAN_IDS)
 
     def _slate_is_feature(self) -> bool:
         """Return whether the column `slate` has values but no slates, and so is the user's."""
@@ -185,7 +185,7 @@ class MappedTable:
                     return False
                 has_values = has_values or bool(texts - {"[]", *cells.MISSING_NAMES})
         if has_values:
-            self._readers.changed_by |= {ReaderVersion.RESERVED_NAMES, ReaderVersion.CLEAN_IDS}
+            self._reader.changed_by |= {ReaderVersion.RESERVED_NAMES, ReaderVersion.CLEAN_IDS}
         return has_values and self._version != ReaderVersion.RESERVED_NAMES
 
     def _require_columns(self, file: TableFile, header: Collection[str]) -> None:

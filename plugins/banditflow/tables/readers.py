@@ -14,7 +14,7 @@ from banditflow.config.features import FeatureConfig
 from banditflow.schema import FIELDS, MAX_DEPTH
 from banditflow.storage.arrays import JSON, Values, as_json, only_where, to_values
 from banditflow.tables import cells, vectorized
-from banditflow.tables.dates import LOCAL_DATE, Times
+from banditflow.tables.dates import LOCAL_DATE, TimeReader
 from banditflow.tables.names import name_key
 from banditflow.tables.raw_chunks import CellFormat
 from banditflow.tables.repeated_keys import expand, expand_by_action
@@ -55,7 +55,7 @@ class RereadableTable(Protocol):
         """Yield the cells of the first rows."""
 
 
-class Readers:
+class ColumnReader:
     """Reads the columns of one table."""
 
     def __init__(
@@ -75,7 +75,7 @@ class Readers:
         self._time_features = set(map(name_key, feature_config.times))
         self.changed_by: set[ReaderVersion] = set()  # the versions whose new rules bear on this table
         self._times = cache(self._new_times)
-        self._numbers = cache(lambda separator: cells.Numbers(separator, table.first_cells, table))
+        self._numbers = cache(lambda separator: cells.NumberReader(separator, table.first_cells, table))
         self._ids_were_integers = cache(self._scan_for_integers)
 
     def applies(self, version: ReaderVersion) -> bool:
@@ -212,12 +212,12 @@ class Readers:
         is_long = abs(value) >= EXACT_FLOATS and re.fullmatch(r"-?[0-9]{16,99}", text)
         return int(text) if is_long and self.applies(ReaderVersion.CLEAN_IDS) else value
 
-    def _new_times(self, name: str, is_field: bool) -> Times:
+    def _new_times(self, name: str, is_field: bool) -> TimeReader:
         def column() -> Iterator[Any]:
             for values in self._table.cells_of(name, is_field=is_field):
                 yield from to_values(values)
 
-        return Times(column, self._table, self._zone)
+        return TimeReader(column, self._table, self._zone)
 
 
 def is_empty(value: Any) -> bool:

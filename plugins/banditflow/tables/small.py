@@ -35,10 +35,9 @@ class SmallTable:
         self.features: dict[str, list[Any]] = {}
         self._origins: list[tuple[TableFile, int]] = []  # each row's file and line
         for chunk in table.valid_chunks():
-            features = chunk.feature_columns()
-            renamed = {snake_case(name.replace("-", " ")): features[name] for name in features}
+            features = chunk.feature_columns(lambda name: snake_case(name.replace("-", " ")))
             append_values(self.fields, len(self), {name: chunk.fields[name] for name in columns}, len(chunk))
-            append_values(self.features, len(self), renamed, len(chunk))
+            append_values(self.features, len(self), features, len(chunk))
             self._origins += zip(repeat(chunk.file), chunk.lines.tolist())
             if len(self) * (len(self.fields) + len(self.features)) > MAX_CELLS:
                 raise DataError(f"{path} holds over {MAX_CELLS:,} values. Use a sample of it.")

@@ -79,7 +79,7 @@ def adopt(store: Store, location: Location, until: datetime) -> Model:
         folder = Path(name)
         arms, learner = unpack(location, folder)
         actions = tuple(str(arm) for arm in range(1, arms + 1))
-        if experiment.actions and set(map(str, experiment.actions)) != set(actions):
+        if experiment.actions and set(experiment.action_names) != set(actions):
             raise ConfigError(f"{location} chooses among the actions 1 to {arms}. Set `actions: {arms}`.")
         learner = learner.model_copy(update={"floor": experiment.learner.floor})
         model_id = f"model-{digest([checksum(folder / MODEL_FILE), learner.model_dump()])}"

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from banditflow.importers.vw.features import VwContextReader
 from banditflow.schema import MAX_ACTIONS
 from banditflow.tables import cells
-from banditflow.tables.cells import as_number
+from banditflow.tables.cells import as_number, read_as
 from banditflow.tables.chunks import Fault, MappedRow
 from banditflow.tables.files import TableFile
 from banditflow.tables.names import name_key
@@ -117,9 +117,9 @@ def _label_of(example: dict[str, Any]) -> _Label | None:
     parts = {key.lower(): value for key, value in label.items()}
     if "cost" not in parts:
         return None
-    probability = parts.get("probability")
+    action, probability = parts.get("action"), parts.get("probability")
     return _Label(
-        _action_name(parts.get("action")),
+        "" if action is None else read_as("the label's action", cells.name, action),
         _number(parts["cost"], "cost"),
         None if probability is None else _number(probability, "probability"),
     )
@@ -141,18 +141,9 @@ def _parse_label(text: str) -> _Label | None:
     )
 
 
-def _action_name(action: Any) -> str:
-    try:
-        return "" if action is None else cells.name(action)
-    except ValueError as error:
-        raise ValueError(f"the label's action {error}", action) from None
-
-
 def _number(value: Any, part: str) -> float:
-    try:
-        return cells.number(as_number(value, ",") if isinstance(value, str) else value)
-    except ValueError as error:
-        raise ValueError(f"the label's {part} {error}", value) from None
+    number = as_number(value, ",") if isinstance(value, str) else None
+    return read_as(f"the label's {part}", cells.number, value if number is None else number)
 
 
 def is_vw_text(file: TableFile, columns: Collection[str]) -> bool:

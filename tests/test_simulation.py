@@ -4,6 +4,8 @@ import gc
 import inspect
 import random
 from datetime import UTC, datetime, timedelta
+from decimal import Decimal
+from enum import Enum
 from pathlib import Path
 
 import numpy as np
@@ -111,6 +113,17 @@ def test_a_units_reward_goes_to_its_latest_decision():
     [file] = row_files(store.root, store.outputs.get(joins(loop)[-1].id))
     rows = pq.read_table(file.path).to_pylist()
     assert {row["event_id"]: row["reward"] for row in rows} == {"1": 1, "2": 2}
+
+
+def test_a_reward_spells_a_unit_and_an_action_as_its_decision_did():
+    Offer = Enum("Offer", {"FIRST": "a", "SECOND": "b"}, type=str)
+    units = [b"\x07\xc8", Decimal("7.0"), Decimal(2**60 + 1), Offer.FIRST]
+    with simulation(rewards={"match": "unit_id"}) as loop:
+        for unit in units:
+            decision = loop.decide([1], unit_id=unit, actions=list(Offer), slots=2)
+            loop.reward(None, 1, unit_id=unit, action=Offer(decision.slate[1]), after=1)
+        result = loop.end_window()
+    assert (result.rows, result.mean_reward) == (len(units), 1)
 
 
 def test_it_has_the_clients_arguments_and_refuses_bad_ones_at_once():

@@ -10,13 +10,14 @@ import uuid
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, NamedTuple, Self
 
 import httpx
 
 from banditflow.errors import BanditflowError
 from banditflow.schema import MAX_NAME, MAX_REWARD
-from banditflow.values import BadValueError, as_action_features, as_name, as_names, as_observation, is_missing
+from banditflow.values import BadValueError, as_action_features, as_name, as_names, as_observation
 
 log = logging.getLogger(__name__)
 TOKEN = "BANDITFLOW_TOKEN"
@@ -153,17 +154,15 @@ class Client:
         :param slots: How many different actions to choose, up to 10.
         """
         given_id = _checked_name(event_id, "event_id")
-        baseline = as_name(baseline_action)
-        if isinstance(baseline, list):
-            fallbacks = as_names(baseline)
+        if isinstance(baseline := as_name(baseline_action), list):
+            fallbacks = baseline = as_names(baseline)
         else:
             fallbacks = [] if baseline is None else [baseline]
-        may_be_retried = given_id is not None
         event_id = given_id or self._new_event_id()
         body = {
             "observation": as_observation(observation),
             "event_id": event_id,
-            "baseline_action": fallbacks if isinstance(baseline, list) else baseline,
+            "baseline_action": baseline,
             "unit_id": as_name(unit_id),
             "actions": as_names(actions),
             "action_features": as_action_features(action_features),
@@ -184,8 +183,9 @@ class Client:
                 raise ConnectionError(_UNAVAILABLE)
             answer = self._post("/decide", body)
         except ConnectionError:
-            # The server may have logged a decision whose answer was lost, so report it as not shown.
-            if fallbacks or not may_be_retried:
+            # The server may have logged a decision whose answer was lost, so report it as not shown,
+            # unless the caller may still retry it under the same id.
+            if fallbacks or not given_id:
                 self._enqueue({"event_id": event_id, "shown": False, "timestamp": time.time()})
             if not fallbacks:
                 raise
@@ -375,9 +375,12 @@ def _lists_refused(response: httpx.Response) -> bool:
 
 def _checked_name(name: object, field: str) -> str | None:
     """Return an id as text, or None if it is missing. A bad id is refused even while the server is down."""
-    if isinstance(name, float) or hasattr(name, "dtype"):  # for other types, str() will do
-        name = as_name(name)
-    if name is None or is_missing(name):
+    try:
+        name = as_name(name)  # as `decide` spells units and actions, or the join could not match them
+    except BadValueError:
+        if isinstance(name, Real):  # a rounded id. Any other class, such as a database's, goes as its text.
+            raise
+    if name is None:
         return None
     if not 1 <= len(str(name)) <= MAX_NAME:
         raise BanditflowError(f"{field} is {repr(name)[:80]}: use 1 to {MAX_NAME} characters.")

@@ -145,10 +145,11 @@ def resolve_request(
     names = tuple(map(str, menu))
     if request.actions and len(set(names)) < len(names):
         raise RequestError("actions: list each action once")
-    baseline = _baseline(request, names, excluded, items, needed=slots if experiment.baseline else 0)
+    catalogue = CatalogueRequest(request, experiment, items, excluded) if items else None
+    baseline = _baseline(request, names, excluded, catalogue, needed=slots if experiment.baseline else 0)
     resolved = ResolvedRequest(observation, (), (), None, None, baseline, slots)
-    if items:
-        return _from_catalogue(resolved, menu, CatalogueRequest(request, experiment, items, excluded))
+    if catalogue:
+        return _from_catalogue(resolved, menu, catalogue)
     if excluded and excluded.issuperset(names):
         raise RequestError("exclude takes out every eligible action: leave at least one")
     is_kept = [name not in excluded for name in names] if excluded else None
@@ -235,20 +236,18 @@ def _baseline(
     request: DecisionRequest,
     names: tuple[str, ...],
     excluded: frozenset[str],
-    items: CatalogueItems | None,
+    catalogue: CatalogueRequest | None,
     needed: int,
 ) -> tuple[str, ...]:
     """Return the baseline actions without duplicates. The request must name at least `needed`."""
-    if (given := request.baseline_action) is None:
-        ranked: tuple[str, ...] = ()
-    else:
-        ranked = tuple(dict.fromkeys(map(str, given if isinstance(given, list) else [given])))
+    given = [] if request.baseline_action is None else request.baseline_action
+    ranked = tuple(dict.fromkeys(map(str, given if isinstance(given, list) else [given])))
     if needed and not ranked:
         raise RequestError(
             "baseline_action is missing: this experiment starts from the application's own rule"
         )
     for name in ranked:
-        if items and (name in excluded or not items.allows(name)):
+        if catalogue and not catalogue.allows(name):
             continue  # it is passed over
         if needed and names and name not in names:
             raise RequestError(f"baseline_action is {name[:80]!r}: give one of the eligible actions")

@@ -246,7 +246,8 @@ class _OneRowScorer:
         if model.trees or len(model.shared):
             action_raw = self._metadata.encode_menu(menu, features)
             if len(model.shared):
-                answer[:count] += self._shared(standardised[:MAX_CROSSED], action_raw)
+                crossed = self._metadata.crossed(standardised[None].repeat(count, 0), action_raw)
+                answer[:count] += crossed @ model.shared
             if model.trees:
                 rows = tree_inputs(heads, raw.repeat(count, 0), action_raw)
                 answer[:count] += predict_trees(model.trees, rows)
@@ -263,9 +264,3 @@ class _OneRowScorer:
         if len(self._by_menu) >= CACHED_MENUS:
             self._by_menu = {}
         return self._by_menu.setdefault(menu, (heads, weights, rows[:, -1].copy()))
-
-    def _shared(self, context: Matrix, action_raw: Matrix) -> Floats:
-        actions, shared = self._metadata.action_encoder.standardise(action_raw), self._model.shared
-        products = (context[:, None] * actions[:, None, :MAX_CROSSED]).reshape(len(actions), -1)
-        start, end = len(context), len(context) + actions.shape[1]
-        return np.asarray(context @ shared[:start] + actions @ shared[start:end] + products @ shared[end:])

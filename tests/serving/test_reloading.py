@@ -13,7 +13,7 @@ from banditflow.serving import reloading, served_files
 from banditflow.serving.access import Access
 from banditflow.serving.engine import Engine
 from banditflow.serving.requests import DecisionRequest
-from banditflow.serving.served_files import OneFile, SeveralFiles
+from banditflow.serving.served_files import MultiExperimentApp, OneExperimentApp
 from tests.rig import Rig, banditflow
 from tests.serving.servers import app_in_thread, as_process, connect, eventually, free_port, logged, metric
 
@@ -33,7 +33,7 @@ def ask(http, name=""):
 
 
 def test_a_change_is_loaded_and_a_broken_or_missing_file_is_not(rig):
-    with app_in_thread(OneFile(rig.config, Access())) as http:
+    with app_in_thread(OneExperimentApp(rig.config, Access())) as http:
         for step, damage in enumerate([lambda: rig.config.write_text("name: [test"), rig.config.unlink]):
             damage()
             eventually(lambda: metric(http, "file_stale") == 1)
@@ -54,7 +54,7 @@ def test_a_folders_files_come_change_break_move_and_go(tmp_path):
 
     (folder := tmp_path / "experiments").mkdir()
     write("x.yaml", "x", "old")
-    with app_in_thread(SeveralFiles([folder], Access())) as http:
+    with app_in_thread(MultiExperimentApp([folder], Access())) as http:
         assert (ask(http, "x")[:3], ask(http, "y")) == ("old", 404)
         write("y.yaml", "y", "new")
         write("a-copy.yaml", "x", "copy")
@@ -82,7 +82,7 @@ def test_a_folders_files_come_change_break_move_and_go(tmp_path):
 
 def test_the_lines_of_a_deleted_file_wait_for_its_store(rig, tmp_path):
     rig.configure(serving={"flush": "1h"}, rewards={"grace": "1h"})
-    with app_in_thread(SeveralFiles([tmp_path], Access())) as http:
+    with app_in_thread(MultiExperimentApp([tmp_path], Access())) as http:
         ask(http, "test")
         (tmp_path / "store").rename(tmp_path / "away")
         rig.config.unlink()
@@ -102,7 +102,7 @@ def test_a_request_that_outlasts_its_engine_is_shipped_by_the_next(rig):
 def test_a_relative_store_does_not_move_with_a_link_to_the_file(tmp_path):
     first, link = Rig(tmp_path / "first"), tmp_path / "current"
     link.symlink_to(first.folder)
-    with app_in_thread(app := OneFile(link / first.config.name, Access())) as http:
+    with app_in_thread(app := OneExperimentApp(link / first.config.name, Access())) as http:
         eventually(app._reloader.attempted.is_set)
         second = Rig(tmp_path / "second", actions=["d", "e"])
         link.unlink(), link.symlink_to(second.folder)
@@ -119,7 +119,7 @@ def test_a_restart_in_a_new_checkout_does_not_start_on_an_empty_store(tmp_path, 
         link.unlink(missing_ok=True), link.symlink_to(rig.folder)
         monkeypatch.chdir(link), monkeypatch.setenv("PWD", str(link))
         path = {"link": link / rig.config.name, "working folder": Path(rig.config.name)}.get(by, rig.config)
-        OneFile(path, Access(), 8080 if by == "port" else None)._reloader.stop()
+        OneExperimentApp(path, Access(), 8080 if by == "port" else None)._reloader.stop()
         return path
 
     names = {"release": ["releases/1", "releases/2"], "commit": ["a" * 40, "b" * 40]}.get(by, ["old", "new"])
@@ -157,7 +157,7 @@ def test_a_catalogue_moves_with_a_link_to_a_file_that_has_not_changed(tmp_path):
             f"name: shop\nstore: {tmp_path}/store\ncatalogue: ./items.csv\n"
         )
     (link := tmp_path / "current").symlink_to("first")
-    with app_in_thread(app := OneFile(link / "shop.yaml", Access())) as http:
+    with app_in_thread(app := OneExperimentApp(link / "shop.yaml", Access())) as http:
         eventually(app._reloader.attempted.is_set)
         (tmp_path / "next").symlink_to("second"), (tmp_path / "next").replace(link)
         eventually(lambda: ask(http) in "de")

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from prometheus_client import Counter
@@ -201,9 +200,8 @@ class LastGood:
                 return
             for model_id in serving.models:
                 if not self.outputs.find(model_id):
-                    with TemporaryDirectory(prefix="banditflow-") as copy:
-                        source.fetch(model_id, Path(copy))
-                        self.outputs.publish(model_id, Path(copy), RootModel[dict[str, Any]]({}))
+                    with source.fetched(model_id) as copy:
+                        self.outputs.publish(model_id, copy, RootModel[dict[str, Any]]({}))
             self._serving_file.replace(serving.model_dump_json().encode())
             in_use = {self.folder / folder_of(model_id) for model_id in serving.models}
             for old in set(self.folder.glob("*/*")) - in_use:

@@ -23,7 +23,7 @@ from banditflow.errors import ConfigError
 from banditflow.formatting import log_to_terminal
 from banditflow.serving.access import Access
 from banditflow.serving.metrics import SHARED_FOLDER
-from banditflow.serving.served_files import OneFile, SeveralFiles, files_in
+from banditflow.serving.served_files import MultiExperimentApp, OneExperimentApp, files_in
 from banditflow.store.machine import absolute_with_links
 
 _CONFIG = "BANDITFLOW_CONFIG"  # how the workers learn what to serve, and whether it is guarded
@@ -59,16 +59,16 @@ def serve(
         )
 
 
-def create_app() -> OneFile | SeveralFiles:
+def create_app() -> OneExperimentApp | MultiExperimentApp:
     """Return a worker's app, for the files that `serve` has named in the environment."""
     log_to_terminal("%(levelname)s:     %(message)s")
     logging.getLogger("banditflow").setLevel(logging.INFO)
     if supervisor := multiprocessing.parent_process():
         threading.Thread(target=_exit_with_supervisor, args=(supervisor,), daemon=True).start()
     settings = json.loads(os.environ[_CONFIG])
-    paths, port = list(map(Path, settings["paths"])), settings["port"]
+    paths, port, is_one_file = list(map(Path, settings["paths"])), settings["port"], settings["is_one_file"]
     access = Access(token_from_environment(), settings["guarded"])
-    app = OneFile(paths[0], access, port) if settings["is_one_file"] else SeveralFiles(paths, access, port)
+    app = OneExperimentApp(paths[0], access, port) if is_one_file else MultiExperimentApp(paths, access, port)
     gc.freeze()  # keeps imported modules out of full collections, during which requests wait
     return app
 

@@ -29,7 +29,7 @@ DELETED_SECONDS = 2  # a file that is missing for less may be in the middle of b
 _Reloader = EngineReloader[Server]
 
 
-class OneFile:
+class OneExperimentApp:
     """An ASGI app that serves one experiment at the root. Making it raises if that cannot be served."""
 
     def __init__(self, path: Path, access: Access, port: int | None = None) -> None:
@@ -46,15 +46,15 @@ class OneFile:
         await app(scope, receive, send)
 
 
-class SeveralFiles:
+class MultiExperimentApp:
     """An ASGI app that serves each experiment under its name. `configs` are files and folders."""
 
     def __init__(self, configs: Sequence[Path], access: Access, port: int | None = None) -> None:
         self._configs, self._access, self._port, self._registry = configs, access, port, Registry()
-        self._files: dict[Path, _Reloader] = {}
+        self._by_path: dict[Path, _Reloader] = {}
         self._last_seen: dict[Path, float] = {}
         self._deleted: list[_Reloader] = []  # their spools may still have lines
-        self._claims: dict[_Reloader, Experiment] = {}  # what each file serves, or is about to
+        self._experiments: dict[_Reloader, Experiment] = {}  # what each file serves, or is about to
         self._lock, self._stopping = threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._poll, daemon=True)
         routes = [Route("/ping", lambda _: Response()), Route("/metrics", self._metrics)]
@@ -65,7 +65,7 @@ class SeveralFiles:
         await self._router(scope, receive, send)
 
     async def _dispatch(self, scope: Scope, receive: Receive, send: Send) -> None:
-        root, servers = scope.get("root_path", ""), [file.engine for file in self._files.values()]
+        root, servers = scope.get("root_path", ""), [reloader.engine for reloader in self._by_path.values()]
         name = scope["path"].removeprefix(f"{root}/").partition("/")[0]
         if server := next((server for server in servers if server and server.experiment.name == name), None):
             await server.app({**scope, "root_path": f"{root}/{name}"}, receive, send)
@@ -80,75 +80,75 @@ class SeveralFiles:
             self._access.check_token(request.headers)
         except RequestError as error:
             return refusal(error)
-        names = {_name_of(path, file) for path, file in self._files.items()}
+        names = {_name_of(path, reloader) for path, reloader in self._by_path.items()}
         return Response(self._registry.render(names), media_type=CONTENT_TYPE)
 
     def _start(self) -> None:
         deadline = time.monotonic() + START_SECONDS
         self._scan(deadline=deadline)
-        for file in self._files.values():
-            file.attempted.wait(deadline - time.monotonic())
+        for reloader in self._by_path.values():
+            reloader.attempted.wait(deadline - time.monotonic())
         self._thread.start()
 
     def _stop(self) -> None:
         self._stopping.set()
         self._thread.join()
-        for file in (*self._files.values(), *self._deleted):
-            file.stop()
+        for reloader in (*self._by_path.values(), *self._deleted):
+            reloader.stop()
 
     def _poll(self) -> None:
         scanning = PeriodicTask(self._scan, "The same files stay in service", None)
         while not self._stopping.wait(POLL_SECONDS):
             scanning.attempt()
-            in_use = {file.engine.spool.folder for file in self._files.values() if file.engine}
-            self._deleted = [file for file in self._deleted if file.ship_pending(skip=in_use)]
+            in_use = {reloader.engine.spool.folder for reloader in self._by_path.values() if reloader.engine}
+            self._deleted = [reloader for reloader in self._deleted if reloader.ship_pending(skip=in_use)]
 
     def _scan(self, deadline: float = math.inf) -> None:
         """Serve the files that are new, and stop serving those that are gone."""
         paths, now = files_in(self._configs), time.monotonic()
         self._last_seen |= dict.fromkeys(paths, now)
-        for path in [path for path in paths if path not in self._files]:
-            self._add(path, missing=self._files.keys() - paths)
+        for path in [path for path in paths if path not in self._by_path]:
+            self._add(path, missing=self._by_path.keys() - paths)
             # Let it load before the next, so that imports do not race, and the first file gets a name.
-            self._files[path].attempted.wait(min(1, deadline - time.monotonic()))
-        for path, file in self._files.items():
+            self._by_path[path].attempted.wait(min(1, deadline - time.monotonic()))
+        for path, reloader in self._by_path.items():
             if self._last_seen[path] < now - DELETED_SECONDS:
-                self._files = {other: kept for other, kept in self._files.items() if other != path}
-                self._deleted.append(file)
-                file.stop()
+                self._by_path = {other: kept for other, kept in self._by_path.items() if other != path}
+                self._deleted.append(reloader)
+                reloader.stop()
                 with self._lock:
-                    self._claims.pop(file, None)
+                    self._experiments.pop(reloader, None)
                 log.info("%s is gone, so it is no longer served.", path)
 
     def _add(self, path: Path, missing: set[Path]) -> None:
         name = name_in(path)
-        if renamed := next((old for old in missing if _name_of(old, self._files[old]) == name), None):
-            self._files[renamed].path = path
-            self._files = {path if old == renamed else old: file for old, file in self._files.items()}
+        if renamed := next((old for old in missing if _name_of(old, self._by_path[old]) == name), None):
+            self._by_path[renamed].path = path
+            self._by_path = {path if old == renamed else old: kept for old, kept in self._by_path.items()}
             return
         metrics = Metrics(self._registry, name)
-        if name not in {_name_of(*other) for other in self._files.items()}:
+        if name not in {_name_of(*other) for other in self._by_path.items()}:
             metrics.stale.set(1)
-        file: _Reloader = EngineReloader(
-            path, lambda experiment: self._open(file, experiment), metrics, self._port
+        reloader: _Reloader = EngineReloader(
+            path, lambda experiment: self._open(reloader, experiment), metrics, self._port
         )
-        self._files = self._files | {path: file}  # a new dict, since requests read the old one meanwhile
-        file.start()
+        self._by_path = self._by_path | {path: reloader}  # a new dict, since requests read the old one
+        reloader.start()
 
-    def _open(self, file: _Reloader, experiment: Experiment) -> Server:
+    def _open(self, reloader: _Reloader, experiment: Experiment) -> Server:
         with self._lock:
-            others = {owner: other for owner, other in self._claims.items() if owner is not file}
+            others = {owner: other for owner, other in self._experiments.items() if owner is not reloader}
             for key in ("name", "store"):
                 paths = {getattr(other, key): owner.path for owner, other in others.items()}
-                require_unique(file.path, key, getattr(experiment, key), paths)
-            self._claims[file] = experiment
+                require_unique(reloader.path, key, getattr(experiment, key), paths)
+            self._experiments[reloader] = experiment
         try:
             return Server(Store(experiment), self._access, Metrics(self._registry, experiment.name))
         except Exception:
             with self._lock:
-                self._claims.pop(file, None)
-                if file.engine:
-                    self._claims[file] = file.engine.experiment
+                self._experiments.pop(reloader, None)
+                if reloader.engine:
+                    self._experiments[reloader] = reloader.engine.experiment
             raise
 
 
@@ -163,5 +163,5 @@ def files_in(configs: Sequence[Path]) -> list[Path]:
     return list(dict.fromkeys(files))
 
 
-def _name_of(path: Path, file: _Reloader) -> str:
-    return file.engine.experiment.name if file.engine else name_in(path)
+def _name_of(path: Path, reloader: _Reloader) -> str:
+    return reloader.engine.experiment.name if reloader.engine else name_in(path)

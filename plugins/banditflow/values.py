@@ -100,11 +100,6 @@ def as_action_features(value: Any) -> Any:
     return _as_object(zip(map(as_name, value.index), rows, strict=True), depth=1)
 
 
-def is_missing(value: Any) -> bool:
-    """Return whether a value is pandas' NA or NaT."""
-    return type(value).__name__ in ("NAType", "NaTType")
-
-
 def are_scalars(values: Iterable[Any]) -> bool:
     """Return whether all values are text, numbers, booleans or None."""
     return SCALARS.issuperset(map(type, values))
@@ -156,7 +151,7 @@ def _is_frame(value: Any) -> bool:
 
 
 def _from_pandas(value: Any, depth: int) -> Any:
-    if is_missing(value):
+    if type(value).__name__ in ("NAType", "NaTType"):
         return None
     if _is_frame(value):
         return [_as_row(list(value.columns), row, depth) for row in value.itertuples(index=False, name=None)]

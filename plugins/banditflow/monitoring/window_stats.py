@@ -6,8 +6,6 @@ from functools import cache, partial
 from typing import Any
 
 import numpy as np
-import pyarrow.compute as pc
-from pydantic_core import from_json
 
 from banditflow.evaluation.variance import mean_and_error, moments, variance_of_groups
 from banditflow.features.arrays import Floats, Indices
@@ -64,10 +62,12 @@ class WindowSample:
         """Measure the window's statistics; None if it has no rows."""
         if not (rows := self.rows):
             return None
-        menus = rows.table["actions"].unique()
-        menu_sizes = np.array([len(from_json(menu)) for menu in menus.to_pylist()])
-        menu_sizes = menu_sizes[pc.index_in(rows.table["actions"], menus).to_numpy()]
-        reward, counts, groups = rows.numbers("reward"), rows.counts, rows.groups
+        reward, counts, groups, menu_sizes = (
+            rows.numbers("reward"),
+            rows.counts,
+            rows.groups,
+            rows.menu_sizes(),
+        )
         weights = _uniform_weights(rows, menu_sizes, self._store.experiment.max_share)
         shares = {revision: serving.explore for revision, serving in self.served.items()}
         explore = np.array([shares.get(revision, 0) for revision in rows.table["revision"].to_pylist()])

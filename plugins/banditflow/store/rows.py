@@ -173,12 +173,15 @@ class Rows:
 
     def by_width(self) -> Iterator["Rows"]:
         """Yield groups in which no menu is twice as long as another, so that padding costs little."""
+        exponents = np.frexp(self.menu_sizes())[1]  # equal between the same two powers of two
+        for exponent in np.unique(exponents):
+            yield self if (exponents == exponent).all() else self.where(exponents == exponent)
+
+    def menu_sizes(self) -> Indices:
+        """Return the number of each row's eligible actions."""
         menus = self.table["actions"].unique()
-        # Lengths with the same number of bits lie between the same two powers of two.
-        sizes = np.array([len(from_json(menu)).bit_length() for menu in menus.to_pylist()], int)
-        row_sizes = sizes[pc.index_in(self.table["actions"], menus).to_numpy()]
-        for size in np.unique(sizes):
-            yield self if (row_sizes == size).all() else self.where(row_sizes == size)
+        sizes = np.array([len(from_json(menu)) for menu in menus.to_pylist()], np.intp)
+        return np.asarray(sizes[pc.index_in(self.table["actions"], menus).to_numpy()])
 
     def numbers(self, column: str) -> Floats:
         """Return a column as floats, with NaN for null."""

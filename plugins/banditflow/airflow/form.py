@@ -105,8 +105,8 @@ class Form(JoinArguments, TrainArguments, DeployArguments):
 def label_of(name: str) -> str:
     """Write a field as the REST API spells it, and as the form shows it."""
     [section] = (section for section, names in _SECTIONS.items() if name in names)
-    place = f"the form's section {section}" if section else "the form"
-    return f'{name} ("{Form.model_fields[name].title}" in {place})'
+    where = f"the form's section {section}" if section else "the form"
+    return f'{name} ("{Form.model_fields[name].title}" in {where})'
 
 
 def form_params() -> dict[str, Param]:

@@ -24,7 +24,6 @@ from banditflow.config.logs import LogFormat
 from banditflow.errors import BanditflowError, DataError, NoRowsError, PausedError
 from banditflow.jobs.spec import AnyPlan, Spec, load_spec, save_spec
 from banditflow.logs.time_scan import FileTimes, NewFile, Scanner, scan
-from banditflow.monitoring.condition import CONDITION_CODES, Condition
 from banditflow.storage.digests import digest
 from banditflow.store.ledger.records import Job
 from banditflow.store.outputs import Manifest
@@ -90,11 +89,6 @@ class TaskRunner(TaskTry, Runner):
         self.link_to(records[-1].id if records else None)
         if self.experiment.aws.cloudwatch:
             metrics.report(self.store, records)
-
-    def report_condition(self, condition: Condition) -> None:
-        """Send the experiment's condition to CloudWatch, if that is switched on."""
-        if self.experiment.aws.cloudwatch:
-            metrics.report_condition(self.store, CONDITION_CODES[condition.name])
 
     def sync_endpoint(self) -> bool:
         """Create or update the experiment's endpoint, and return whether that was needed."""

@@ -1,8 +1,9 @@
 """The commands under "Step in": they change what is served or learned."""
 
 import uuid
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -21,9 +22,6 @@ from banditflow.cli.common import (
 from banditflow.steps.options import DeployArguments
 from banditflow.times import parse_span
 
-if TYPE_CHECKING:
-    from banditflow.steps.deploy import DeployResult
-
 
 def rollback(
     config: ConfigPath,
@@ -40,8 +38,15 @@ def rollback(
     as_json: Json = False,
 ) -> None:
     """Go back to the previous model. No later run redeploys the bad one, or any model trained from it."""
-    values = {"model_id": to, "rollback_from": from_model, "release": release}
-    run_deploy_step(config, as_json, action="rollback", reason=reason, **values)
+    run_deploy_step(
+        config,
+        as_json,
+        action="rollback",
+        model_id=to,
+        rollback_from=from_model,
+        release=release,
+        reason=reason,
+    )
 
 
 def freeze(config: ConfigPath, reason: Reason = "", as_json: Json = False) -> None:
@@ -63,24 +68,21 @@ def exclude(
     as_json: Json = False,
 ) -> None:
     """Leave a time range of bad data out of all later training and evaluation."""
-    from banditflow.steps import deploy
-
-    store = open_store(config)
-    span = parse_span(start, end, store.experiment.timezone)
-    outcome = deploy.exclude(store, span, reason, undo=undo, by=command_actor())
-    print_result(as_json, {"sentence": outcome.summary()["sentence"]}, *_describe(outcome))
+    run_deploy_step(
+        config, as_json, start=start, end=end, action="include" if undo else "exclude", reason=reason
+    )
 
 
-def run_deploy_step(config: Path, as_json: bool, **values: object) -> None:
-    """Run the deploy step with these arguments, and print what it did."""
+def run_deploy_step(
+    config: Path, as_json: bool, start: str | None = None, end: str | None = None, **values: object
+) -> None:
+    """Run the deploy step with these arguments, and print what it did. The times are an exclusion's."""
     from banditflow.steps import deploy
 
     store, arguments = open_store(config), DeployArguments.parse(values, OPTIONS)
     flags = {"model_id": "--to" if arguments.action == "rollback" else "--model", "rollback_from": "--from"}
     options = arguments.deploy_options(store, command_actor(), spell=lambda field: flags[field])
-    outcome = deploy.run(store, options, f"command/{uuid.uuid4().hex}")
-    print_result(as_json, outcome.summary(), *_describe(outcome))
-
-
-def _describe(outcome: "DeployResult") -> list[str]:
-    return [outcome.sentence, f"Warning: {outcome.warning}"] if outcome.warning else [outcome.sentence]
+    span = parse_span(start, end, store.experiment.timezone)
+    outcome = deploy.run(store, replace(options, span=span), f"command/{uuid.uuid4().hex}")
+    warning = [f"Warning: {outcome.warning}"] if outcome.warning else []
+    print_result(as_json, outcome.summary(), outcome.sentence, *warning)

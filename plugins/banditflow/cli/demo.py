@@ -10,13 +10,11 @@ from statistics import fmean
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from pydantic import ValidationError
 from rich.console import RenderableType
 
 from banditflow.cli.charts import curve
 from banditflow.cli.common import Json, print_result, progress, table
 from banditflow.config.experiment import Experiment
-from banditflow.config.section import explain
 from banditflow.errors import ConfigError
 from banditflow.formatting import format_number
 
@@ -111,10 +109,7 @@ def init(
     """Write a starter experiment and DAG file into an Airflow project."""
     from banditflow.demo import home
 
-    try:
-        Experiment(name=name, store=".")
-    except ValidationError as error:
-        raise ConfigError(f"--{explain(error)}") from None
+    Experiment.parse({"name": name, "store": "."}, "--name")
     written = home.init(project, name)
     config = str(written[0])
     advice = f"Edit the actions in it, then start the server: {_command_name()} serve {shlex.quote(config)}"

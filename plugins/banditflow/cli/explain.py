@@ -65,7 +65,7 @@ def compare(
     else:
         ids = [store.ledger.model(model, "OTHER").id for model in models]
         ranking = step.compare(store, dict(zip(ids, ids, strict=True)))
-    lines = [f"{place}. {entry['sentence']}" for place, entry in enumerate(ranking, 1)]
+    lines = [f"{rank}. {entry['sentence']}" for rank, entry in enumerate(ranking, 1)]
     caution = "The first of several tends to look better than it is. The gate will judge it on new rows."
     print_result(
         as_json,

@@ -137,7 +137,10 @@ class Experiment(Section):
     @property
     def metric_waits(self) -> dict[str, timedelta]:
         """The wait of each part and guardrail."""
-        return self.rewards.metric_waits(self.guardrails)
+        waits = dict.fromkeys(sorted({*self.rewards.parts, *self.guardrails}), self.rewards.wait)
+        for sections in (self.rewards.parts, self.guardrails):
+            waits |= {name: section.wait for name, section in sections.items() if section.wait is not None}
+        return waits
 
     @property
     def holdout_share(self) -> float:
@@ -182,7 +185,12 @@ class Experiment(Section):
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
-        self.rewards.metric_waits(self.guardrails)  # it refuses a name with two waits
+        for name, part in self.rewards.parts.items():
+            if part.wait is not None and part.wait != self.metric_waits[name]:
+                raise ValueError(
+                    f"{name} waits {show_duration(part.wait)} in rewards.parts and "
+                    f"{show_duration(self.metric_waits[name])} in guardrails: give its wait once"
+                )
         if self.ray and self.aws.training:
             raise ValueError("ray and aws.training both say where to train: keep one")
         if self.ray and self.ray.evaluate and self.aws.evaluation:

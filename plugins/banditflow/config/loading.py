@@ -1,6 +1,7 @@
 """Find experiments' files, and read their YAML."""
 
 import codecs
+import math
 import re
 from collections.abc import Hashable, Mapping
 from pathlib import Path
@@ -16,36 +17,30 @@ _UNCLOSED_BRACKETS = {
     "while parsing a flow sequence": "the [ on this line is not closed, or its list lacks a comma",
     "while parsing a flow mapping": "the { on this line is not closed, or its keys lack a comma",
 }
-MAX_FILE_BYTES = 1_000_000
 COMMIT_FOLDER = r"(rev-)?[0-9a-f]{40}([0-9a-f]{24})?"  # as git-sync names a checkout
 _COMMENT = re.compile(r"(^|\s)#.*")
 _JINJA = re.compile(r"\{\{ *[^{}\d ][^{}]*\}\}|\{%[-+]? *[a-z]+ [^%]*%\}")  # but not SQL's '{{1,2},{3,4}}'
 
 
-class _LineError(Exception):
-    def __init__(self, line_index: int, problem: object) -> None:
-        super().__init__(f"line {line_index + 1}: {problem}")
-
-
 class _StrictLoader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
     """Fills in variables, and refuses a repeated key, of which PyYAML would silently keep the last."""
 
-    def __init__(self, placeholders: Placeholders) -> None:
+    def __init__(self, path: Path, placeholders: Placeholders) -> None:
         super().__init__(placeholders.text_with_tokens)
-        self._placeholders = placeholders
+        self._path, self._placeholders = path, placeholders
 
     def construct_text(self, node: yaml.ScalarNode) -> object:
         try:
             return self._placeholders.fill(node.value, quoted=bool(node.style))
         except VariableError as error:
-            raise _LineError(node.start_mark.line, error) from None
+            raise ConfigError(f"{self._path}, line {node.start_mark.line + 1}: {error}") from None
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
         for key, _ in node.value:
             name = str(self.construct_text(key) if isinstance(key, yaml.ScalarNode) else key.value)
             if name in seen:
-                raise _LineError(key.start_mark.line, f"{name!r} is given twice.")
+                raise ConfigError(f"{self._path}, line {key.start_mark.line + 1}: {name!r} is given twice.")
             seen.add(name)
         return dict(super().construct_mapping(node, deep))
 
@@ -55,19 +50,15 @@ _StrictLoader.add_constructor("tag:yaml.org,2002:str", _StrictLoader.construct_t
 
 def read_yaml(path: Path) -> FileSettings:
     """Read an experiment's file and fill in its variables, without validating its keys."""
+    text = _read_text(
+        path,
+        if_missing="Give the path of an experiment's YAML file.",
+        if_jinja="Write ${NAME} for an environment variable, and :start and :end for a query's times.",
+        max_mb=1,
+    )
+    placeholders = Placeholders(text)
     try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise ConfigError(f"{path} is over 1 MB, too large for an experiment file.")
-        text = _decoded(path.read_bytes())
-        _refuse_jinja(
-            text, "Write ${NAME} for an environment variable, and :start and :end for a query's times."
-        )
-        placeholders = Placeholders(text)
-        content = _StrictLoader(placeholders).get_single_data()
-    except _LineError as error:
-        raise ConfigError(f"{path}, {error}") from None
-    except OSError as error:
-        raise ConfigError(f"{path}: {error.strerror}. Give the path of an experiment's YAML file.") from None
+        content = _StrictLoader(path, placeholders).get_single_data()
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         if error.context_mark and error.context in _UNCLOSED_BRACKETS:  # `line` is then a later one
@@ -84,31 +75,32 @@ def read_yaml(path: Path) -> FileSettings:
 
 def read_sql(path: Path) -> str:
     """Read the file of a query."""
+    return _read_text(
+        path,
+        if_missing="`sql` is relative to the experiment's file.",
+        if_jinja="Write :start and :end for the query's times.",
+    )
+
+
+def _read_text(path: Path, *, if_missing: str, if_jinja: str, max_mb: float = math.inf) -> str:
+    """Read a file that a user has written, or raise a ConfigError with the advice for its fault."""
     try:
-        text = _decoded(path.read_bytes())
-        _refuse_jinja(text, "Write :start and :end for the query's times.")
-    except _LineError as error:
-        raise ConfigError(f"{path}, {error}") from None
+        if path.stat().st_size > max_mb * 1e6:
+            raise ConfigError(f"{path} is over {max_mb} MB, too large for an experiment file.")
+        content = path.read_bytes()
+        is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = content.decode("utf-16" if is_utf16 else "utf-8-sig")
     except OSError as error:
-        raise ConfigError(f"{path}: {error.strerror}. `sql` is relative to the experiment's file.") from None
+        raise ConfigError(f"{path}: {error.strerror}. {if_missing}") from None
     except ValueError as error:
         raise ConfigError(f"{path}: {error}. Save it in UTF-8.") from None
-    return text
-
-
-def _decoded(content: bytes) -> str:
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return content.decode("utf-16" if is_utf16 else "utf-8-sig")
-
-
-def _refuse_jinja(text: str, advice: str) -> None:
-    for index, line in enumerate(text.split("\n")):
+    for number, line in enumerate(text.split("\n"), 1):
         if template := _JINJA.search(_COMMENT.sub("", line)):
-            raise _LineError(
-                index,
-                f"{template[0][:80]} is Jinja, which is not rendered here, since servers and commands "
-                f"read this file too. {advice}",
+            raise ConfigError(
+                f"{path}, line {number}: {template[0][:80]} is Jinja, which is not rendered here, since "
+                f"servers and commands read this file too. {if_jinja}"
             )
+    return text
 
 
 def experiment_files(folder: Path, *, may_be_empty: bool = False) -> list[Path]:

@@ -5,9 +5,9 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from banditflow.config.monitor import Guardrails, MetricName
+from banditflow.config.monitor import MetricName
 from banditflow.config.section import Section
-from banditflow.times import Duration, show_duration
+from banditflow.times import Duration
 
 MAX_PARTS = 20
 MAX_WEIGHT = 1e9
@@ -53,20 +53,6 @@ class Rewards(Section):
         if self.credit != "last" and self.match != "unit_id":
             raise ValueError("credit says which of a unit's decisions earn its reward: add `match: unit_id`")
         return self
-
-    def metric_waits(self, guardrails: Guardrails) -> dict[str, timedelta]:
-        """Return the wait of each part and guardrail. Raise ValueError if a name is both, with two waits."""
-        waits = {}
-        for name in sorted({*self.parts, *guardrails}):
-            sections = (by_name[name] for by_name in (self.parts, guardrails) if name in by_name)
-            given = [section.wait for section in sections if section.wait is not None]
-            if len(set(given)) > 1:
-                raise ValueError(
-                    f"{name} waits {show_duration(given[0])} in rewards.parts and "
-                    f"{show_duration(given[1])} in guardrails: give its wait once"
-                )
-            waits[name] = given[0] if given else self.wait
-        return waits
 
     @property
     def weights(self) -> dict[str, float]:

@@ -367,6 +367,7 @@ class MonitorOperator(ExperimentTask):
 
     def execute(self, context: Context) -> Summary:
         from banditflow.airflow.task_runner import TaskRunner
+        from banditflow.backends.aws import metrics
         from banditflow.steps import monitor
 
         planned = self.pull(context, "wait_for_window", "run")
@@ -384,7 +385,8 @@ class MonitorOperator(ExperimentTask):
             receivers[f"notifier {number}"] = partial(_notify, notifier, context)
         may_deploy = not run or {"join", "deploy"} <= set(run.stages)
         condition = monitor.run(runner.store, runner, receivers, may_deploy=may_deploy)
-        runner.report_condition(condition)
+        if runner.experiment.aws.cloudwatch:
+            metrics.report_condition(runner.store, condition)
         return condition.summary()
 
 

@@ -120,13 +120,13 @@ class Unload:
                 folder.fs.cp_file(location.path, copy.path)
                 location = copy
             by_role.setdefault(role, {})[str(location)] = file
-        for kind, names in by_role.items():
-            self._write_symlinks(name, kind, list(names))
+        for partition, names in by_role.items():
+            self._write_symlinks(name, partition, list(names))
         names_by_address = {address: file for names in by_role.values() for address, file in names.items()}
         (folder / _NAMES_FILE).replace(json.dumps(names_by_address).encode())
 
-    def _write_symlinks(self, name: str, place: str, addresses: Sequence[str]) -> None:
-        links = scratch(self._store, name) / "logs" / place / "symlink.txt"
+    def _write_symlinks(self, name: str, partition: str, addresses: Sequence[str]) -> None:
+        links = scratch(self._store, name) / "logs" / partition / "symlink.txt"
         links.replace("".join(f"{address}\n" for address in addresses).encode())
 
     def _table(self) -> str:

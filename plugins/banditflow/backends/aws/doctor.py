@@ -71,8 +71,8 @@ def _check_workgroup(store: Store, name: str) -> str:
     if problems := list(_workgroup_problems(store, settings)):
         raise ConfigError(f"{name} {', and '.join(problems)}. Change that, or use another workgroup.")
     lines = [f"{name} is enabled, on {ENGINE}."]
-    if place := _enforced_results(settings).get("OutputLocation"):
-        lines.append(f"It enforces results in {place}, which Airflow's role must read and write.")
+    if prefix := _enforced_results(settings).get("OutputLocation"):
+        lines.append(f"It enforces results in {prefix}, which Airflow's role must read and write.")
     if limit := settings.get("BytesScannedCutoffPerQuery"):
         lines.append(f"It cancels the join of a window with over {limit / 1e6:,.0f} MB of logs.")
     return " ".join(lines)
@@ -95,11 +95,11 @@ def _workgroup_problems(store: Store, settings: dict[str, Any]) -> Iterator[str]
     enforced = _enforced_results(settings)
     if enforced.get("EncryptionConfiguration", {}).get("EncryptionOption") == "CSE_KMS":
         yield "enforces client-side encryption (CSE_KMS), which the join cannot read"
-    if place := enforced.get("OutputLocation"):
+    if prefix := enforced.get("OutputLocation"):
         try:
-            (store.locate(place.rstrip("/")) / f"doctor-{uuid.uuid4().hex}").read()
+            (store.locate(prefix.rstrip("/")) / f"doctor-{uuid.uuid4().hex}").read()
         except (OSError, ConfigError) as error:
-            yield f"enforces results in {place}, which cannot be read ({error})"
+            yield f"enforces results in {prefix}, which cannot be read ({error})"
 
 
 def _enforced_results(settings: dict[str, Any]) -> Any:
@@ -109,11 +109,11 @@ def _enforced_results(settings: dict[str, Any]) -> Any:
 def _check_stream(store: Store, name: str, logs: tuple[str, ...]) -> str:
     stream = store.session.client("firehose").describe_delivery_stream(DeliveryStreamName=name)
     target = stream["DeliveryStreamDescription"]["Destinations"][0].get("ExtendedS3DestinationDescription")
-    place = target and f"s3://{target['BucketARN'].rpartition(':')[2]}/{target.get('Prefix', '')}"
+    prefix = target and f"s3://{target['BucketARN'].rpartition(':')[2]}/{target.get('Prefix', '')}"
     log_prefixes = [f"{store.locate(location)}/" for location in logs]
-    if not place or not place.startswith(tuple(log_prefixes)):
+    if not prefix or not prefix.startswith(tuple(log_prefixes)):
         raise ConfigError(
-            f"{name} delivers to {place or 'no S3 bucket'}, but the join reads {', '.join(log_prefixes)}."
+            f"{name} delivers to {prefix or 'no S3 bucket'}, but the join reads {', '.join(log_prefixes)}."
         )
     if target.get("CompressionFormat", "GZIP") not in ("GZIP", "UNCOMPRESSED"):
         raise ConfigError(f"{name} compresses with {target['CompressionFormat']}. Choose GZIP.")
@@ -122,7 +122,7 @@ def _check_stream(store: Store, name: str, logs: tuple[str, ...]) -> str:
     delay = buffering + experiment.serving.flush.total_seconds()
     if delay >= experiment.rewards.grace.total_seconds():
         raise ConfigError(f"A line may take {delay:g} s through {name}. Set rewards.grace above that.")
-    return f"{name} delivers to {place}."
+    return f"{name} delivers to {prefix}."
 
 
 def _check_image(store: Store, image: str) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 from banditflow.backends.runner import StepRecord
 from banditflow.evaluation.estimators import Interval
 from banditflow.jobs.evaluate.spec import EvaluateResult
+from banditflow.monitoring.condition import CONDITION_CODES, Condition
 from banditflow.storage.location import Location
 from banditflow.store.ledger.records import Evaluation, Join
 from banditflow.store.store import Store
@@ -28,17 +29,14 @@ def report(store: Store, records: Sequence[StepRecord]) -> None:
                 _report_window(store, record)
             elif isinstance(record, Evaluation):
                 result = EvaluateResult.model_validate(store.outputs.get(record.id).result)
-                _send_once(
-                    store,
-                    store.cache / MARKER_FOLDER / "evaluations" / record.id,
-                    _evaluation_points(store, result),
-                )
+                marker = store.cache / MARKER_FOLDER / "evaluations" / record.id
+                _send_once(store, marker, _evaluation_points(store, result))
 
 
-def report_condition(store: Store, number: int) -> None:
+def report_condition(store: Store, condition: Condition) -> None:
     """Send the number of the experiment's condition."""
     with _logging_errors():
-        _send(store, [_point(store, "Condition", number, store.clock())])
+        _send(store, [_point(store, "Condition", CONDITION_CODES[condition.name], store.clock())])
 
 
 def _report_window(store: Store, join: Join) -> None:

@@ -26,6 +26,8 @@ COUNTED_WINDOWS = 100  # how far back running runs are counted; their dates must
 
 
 class _Sensor(ExperimentTask, BaseSensorOperator):
+    ui_color = BaseSensorOperator.ui_color
+
     def __init__(
         self,
         *,

@@ -3,7 +3,7 @@
 import uuid
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -38,15 +38,8 @@ def rollback(
     as_json: Json = False,
 ) -> None:
     """Go back to the previous model. No later run redeploys the bad one, or any model trained from it."""
-    run_deploy_step(
-        config,
-        as_json,
-        action="rollback",
-        model_id=to,
-        rollback_from=from_model,
-        release=release,
-        reason=reason,
-    )
+    values: dict[str, Any] = {"model_id": to, "rollback_from": from_model, "release": release}
+    run_deploy_step(config, as_json, action="rollback", reason=reason, **values)
 
 
 def freeze(config: ConfigPath, reason: Reason = "", as_json: Json = False) -> None:

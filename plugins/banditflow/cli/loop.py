@@ -25,7 +25,7 @@ from banditflow.cli.common import (
     table,
 )
 from banditflow.cli.control import run_deploy_step
-from banditflow.config.experiment import last_closed_window, windows_of
+from banditflow.config.experiment import last_closed_window
 from banditflow.config.health import Check
 from banditflow.errors import ConfigError
 from banditflow.formatting import format_number
@@ -69,11 +69,7 @@ def join(
     summary = step.summarise(step.run(store, replace(options, by_window=not start), runner))
     KnownStore(store).checked_state()  # remembers the store, so that this machine notices if it disappears
     if not summary["rows"]:
-        still_open = windows_of(store.experiment).around(closed.end)
-        runner.log(
-            f"No decisions of this time were found in {store.logs.decisions_label}. The window "
-            f"{still_open} is still open, until {show_time(still_open.end + store.experiment.rewards.delay)}."
-        )
+        runner.log(step.describe_empty(store, options.span))
     print_result(as_json, summary, *runner.messages)
 
 

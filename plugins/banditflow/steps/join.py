@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from banditflow.backends.runner import Runner
+from banditflow.config.experiment import windows_of
 from banditflow.config.health import Check
 from banditflow.errors import DataError, HealthError
 from banditflow.health.checks import check_join
@@ -25,7 +26,7 @@ from banditflow.store.outputs import Manifest, folder_of
 from banditflow.store.profiling import profile_rows
 from banditflow.store.rows import ROWS_FILE, RowRange, row_files
 from banditflow.store.store import Store
-from banditflow.times import Span
+from banditflow.times import Span, show_time
 
 
 @dataclass(frozen=True)
@@ -170,6 +171,16 @@ def _holdout_share(store: Store, covered: Sequence[Join]) -> float:
     """Return the holdout's share in the file, as it was when the window was first joined."""
     recorded = (join.holdout_share for join in covered if join.rows and join.holdout_share is not None)
     return next(recorded, store.experiment.holdout_share)
+
+
+def describe_empty(store: Store, span: Span) -> str:
+    """Say where a join of `span` found no decisions, and which window it could not take yet."""
+    experiment = store.experiment
+    still_open = windows_of(experiment).around(store.clock() - experiment.rewards.delay)
+    return (
+        f"There are no decisions for {span} in {store.logs.decisions_label}. "
+        f"The window {still_open} is still open, until {show_time(still_open.end + experiment.rewards.delay)}."
+    )
 
 
 def summarise(joins: Sequence[Joined]) -> dict[str, Any]:

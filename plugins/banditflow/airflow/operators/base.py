@@ -38,7 +38,6 @@ WAIT_RETRY_DELAY = timedelta(seconds=3)
 _NO_RETRY = "Bad configuration or data: a retry would not help."
 RETRY_POLICY = ExceptionRetryPolicy(rules=[RetryRule(BanditflowError, RetryAction.FAIL, reason=_NO_RETRY)])
 Summary = dict[str, Any]
-STEP_COLOR = "#dcecfb"
 _Arguments = TypeVar("_Arguments", bound=Arguments)
 
 
@@ -68,6 +67,7 @@ class ExperimentTask(BaseOperator, SkipMixin):
     """
 
     template_fields: Sequence[str] = ("config",)
+    ui_color = "#dcecfb"
     default_doc: ClassVar[str]
     reads: ClassVar[tuple[AssetKind, ...]] = ()  # its inlets
     writes: ClassVar[AssetKind | None] = None  # its outlet, which has an event only after `report_change`
@@ -171,7 +171,6 @@ class StepOperator(ExperimentTask):
 
     stage: ClassVar[Stage]
     inherits_from_skipmixin = True
-    ui_color = STEP_COLOR
     operator_extra_links = (ResultLink(), RemoteJobLink())
     waiting_for: RemoteJob | None = None
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from airflow.sdk import Context
 from airflow.sdk.exceptions import AirflowSkipException
 
-from banditflow.airflow.operators.base import STEP_COLOR, ExperimentTask, Summary, task_doc
+from banditflow.airflow.operators.base import ExperimentTask, Summary, task_doc
 from banditflow.airflow.task_try import TaskTry
 from banditflow.config.logs import Query, SqlTable
 from banditflow.config.section import parse_location
@@ -27,7 +27,6 @@ class BatchTask(ExperimentTask):
 
     template_fields = ("config", "contexts", "output_file", "batch", "output_table")
     template_ext = (".sql",)
-    ui_color = STEP_COLOR
 
     def __init__(
         self,

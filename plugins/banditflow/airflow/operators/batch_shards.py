@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from airflow.sdk import Context, TaskGroup, chain
 
 from banditflow.airflow.experiment_file import TaskConfig, read_while_parsing
-from banditflow.airflow.operators.base import STEP_COLOR, ExperimentTask, Summary, task_doc
+from banditflow.airflow.operators.base import ExperimentTask, Summary, task_doc
 from banditflow.airflow.operators.batch_decide import BatchTask
 from banditflow.airflow.task_try import TaskTry
 from banditflow.errors import ConfigError
@@ -141,8 +141,6 @@ class SplitBatchOperator(BatchTask):
 class _AfterSplitTask(ExperimentTask):
     """A task that follows `split`, whose task id it is given."""
 
-    ui_color = STEP_COLOR
-
     def __init__(self, *, split: str, multiple_outputs: bool = False, **kwargs: Any) -> None:
         super().__init__(multiple_outputs=multiple_outputs, **kwargs)
         self.split = split
@@ -209,7 +207,7 @@ class DecideShardOperator(_ShardTask):
             batch.planned.decide(shard)
 
 
-class WriteBatchOperator(BatchTask):
+class WriteBatchOperator(_AfterSplitTask, BatchTask):
     """Publishes the decisions of all shards as one batch, and writes its output."""
 
     default_doc = task_doc(
@@ -217,10 +215,6 @@ class WriteBatchOperator(BatchTask):
         green="the output is whole.",
         red="the output cannot be written. Nothing is logged yet.",
     )
-
-    def __init__(self, *, split: str, **kwargs: Any) -> None:
-        super().__init__(multiple_outputs=False, **kwargs)
-        self.split = split
 
     def execute(self, context: Context) -> Shards:
         from banditflow.batch.decide import require_same_contexts, write_output

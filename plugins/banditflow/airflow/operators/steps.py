@@ -12,7 +12,7 @@ from airflow.sdk import Asset, AssetAlias, BaseNotifier, Context, TriggerRule
 from airflow.sdk.exceptions import AirflowSkipException
 
 from banditflow.airflow.assets import AssetKind, asset_of
-from banditflow.airflow.operators.base import STEP_COLOR, ExperimentTask, StepOperator, Summary, task_doc
+from banditflow.airflow.operators.base import ExperimentTask, StepOperator, Summary, task_doc
 from banditflow.airflow.run_plan import RunPlan
 from banditflow.airflow.task_try import TaskTry
 from banditflow.config.section import parse_location
@@ -86,8 +86,8 @@ class JoinRewardsOperator(StepOperator):
             self.report_change(runner.context, summary)
         if summary["rows"] or (self.in_loop and run.trains_without_new_rows):
             return summary
-        why = f"There are no decisions for {options.span} in {runner.store.logs.decisions_label}"
-        return self._succeed_and_skip_rest(runner, summary, f"{why}, so nothing follows.")
+        why = join.describe_empty(runner.store, options.span)
+        return self._succeed_and_skip_rest(runner, summary, f"{why} Nothing follows.")
 
 
 def _has_new_rows(task: TaskTry, joins: Sequence[Join], length_before: int) -> bool:
@@ -313,7 +313,6 @@ class DeployModelOperator(StepOperator):
 class PruneOperator(ExperimentTask):
     """Deletes what is past the experiment's `retention`."""
 
-    ui_color = STEP_COLOR
     default_doc = task_doc(
         "Deletes logs and joins that are past `retention`, unused models and failed attempts.",
         green="its log says what was deleted, if anything.",
@@ -344,7 +343,6 @@ class MonitorOperator(ExperimentTask):
     :param outlets: Further Assets, beside `banditflow/NAME/alerts`.
     """
 
-    ui_color = STEP_COLOR
     reads = ("joins",)
     runs_without_store = True
     default_doc = task_doc(

@@ -14,7 +14,6 @@ from banditflow.cli import (
     demo,
     doctor,
     explain,
-    forecast,
     loop,
     retention,
     serve,
@@ -30,7 +29,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 _PANELS: dict[str, list[Any]] = {
-    "Try it": [demo.demo, demo.up, demo.init, demo.simulate, forecast.forecast],
+    "Try it": [demo.demo, demo.up, demo.init, demo.simulate, demo.forecast],
     "Decide": [serve.serve, batch.decide, serve.accept_store],
     "Learn, one step at a time": [loop.join, loop.train, loop.evaluate, loop.deploy, loop.trials],
     "Look": [status.status, status.lift, status.monitor, status.report],

@@ -1,5 +1,6 @@
 """The commands under "Try it"."""
 
+import logging
 import math
 import shlex
 import shutil
@@ -13,7 +14,7 @@ import typer
 from rich.console import RenderableType
 
 from banditflow.cli.charts import curve
-from banditflow.cli.common import Json, print_result, progress, table
+from banditflow.cli.common import ConfigPath, Json, open_store, print_result, progress, table
 from banditflow.config.experiment import Experiment
 from banditflow.errors import ConfigError
 from banditflow.formatting import format_number
@@ -149,6 +150,29 @@ def simulate(
     summary = f"Regret {regret:.4f}: the share of {decisions} that missed the best action."
     content = {"regret": regret, "windows": [outcome.summary() for outcome in outcomes]}
     print_result(as_json, content, *_by_window(outcomes), summary)
+
+
+def forecast(
+    config: ConfigPath,
+    events: Annotated[
+        int | None, typer.Option(help="Decisions in a window. By default, as many as the logs have.")
+    ] = None,
+    windows: Annotated[int, typer.Option(help="How many windows to run.")] = 12,
+    as_json: Json = False,
+) -> None:
+    """Forecast from imported or joined logs what the loop would earn, and when. Nothing is stored."""
+    from banditflow.forecast import run
+
+    logging.getLogger("banditflow").setLevel(logging.ERROR)  # warnings would be about simulated traffic
+    result = run.forecast(open_store(config), events, windows, progress)
+    largest = max(max(gain.high, -gain.low) for gain in result.gains)
+    decimals = max(2 - math.floor(math.log10(largest or 1)), 0)  # the same in every row
+    rows = [
+        (number, f"{reward.value:z,.{decimals}f}", *(f"{end:+z,.{decimals}f}" for _, end in gain))
+        for number, (reward, gain) in enumerate(zip(result.rewards, result.gains, strict=True), 1)
+    ]
+    gains = table(["Window", "Mean reward", "Gain", "Low", "High"], rows, range(5))
+    print_result(as_json, result.as_json(), *([gains] if result.has_effect else []), *result.sentences())
 
 
 def _rates(text: str) -> tuple[float, float]:

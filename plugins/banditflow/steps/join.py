@@ -175,11 +175,11 @@ def _holdout_share(store: Store, covered: Sequence[Join]) -> float:
 
 def describe_empty(store: Store, span: Span) -> str:
     """Say where a join of `span` found no decisions, and which window it could not take yet."""
-    experiment = store.experiment
-    still_open = windows_of(experiment).around(store.clock() - experiment.rewards.delay)
+    delay = store.experiment.rewards.delay
+    still_open = windows_of(store.experiment).around(store.clock() - delay)
     return (
         f"There are no decisions for {span} in {store.logs.decisions_label}. "
-        f"The window {still_open} is still open, until {show_time(still_open.end + experiment.rewards.delay)}."
+        f"The window {still_open} is still open, until {show_time(still_open.end + delay)}."
     )
 
 

@@ -9,7 +9,7 @@ from banditflow.evaluation.rulings import describe
 from banditflow.evaluation.scores import Block
 from benchmarks import candidates
 from benchmarks.gate import HARM, creep, decided_after, first_looks, promoted
-from benchmarks.gate_trials import CLICKS, DENSE, HEAVY, Log
+from benchmarks.gate_trials import CLICKS, DENSE, HEAVY, Log, Truth
 
 REPEATS = 100
 
@@ -190,9 +190,26 @@ def test_blocks_are_judged_as_their_rows_together(logger):
     assert one.model_dump() == pytest.approx(other.model_dump())
 
 
-@pytest.mark.parametrize(("rows", "verdict"), [(2, "not_enough_evidence"), (20, "promote")])
-def test_agreeing_on_a_handful_of_rows_proves_nothing(rows, verdict):
-    policy = np.full((rows, 2), 0.5)
-    logged = Logged(np.zeros(rows, np.intp), policy[:, 0], np.zeros(rows), 0 * policy, policy)
-    comparison = compare(logged, policy, policy, reward_range=(0, 40), allowance=0.02)
-    assert comparison.verdict == verdict and rows + (comparison.more_events or 0) >= 20
+def first_look_at_a_segment(candidate, rows, random, *, has_earlier):
+    """In 5% of the contexts, the second action earns nothing."""
+    live, pays = np.array([[0.98, 0.02]] * 2), np.array([[0.5, 0.25], [0.5, 0]])
+    truth = Truth(np.array([0.95, 0.05]), np.array([0.0, 1]), np.dstack([1 - pays, pays]))
+    log, earlier = truth.draw(live, rows, random), truth.draw(live, 6 * rows, random, -1)
+    return log.compare(np.array(candidate), live, pays, earlier=earlier if has_earlier else None)
+
+
+@pytest.mark.parametrize("has_earlier", [False, True])
+def test_a_loss_in_a_segment_that_few_rows_lack_is_not_proved_away(has_earlier):
+    candidate, random = [[0.98, 0.02], [0.02, 0.98]], np.random.default_rng(0)
+    looks = [first_look_at_a_segment(candidate, 30, random, has_earlier=has_earlier) for _ in range(50)]
+    assert "promote" not in {look.verdict for look in looks}
+
+
+@pytest.mark.parametrize(
+    ("rows", "has_earlier", "passes"),
+    [(2, True, False), (22, True, True), (140, False, False), (160, False, True)],
+)
+def test_equal_models_pass_once_they_agree_in_150_contexts(rows, has_earlier, passes):
+    random = np.random.default_rng(0)
+    look = first_look_at_a_segment([[0.98, 0.02]] * 2, rows, random, has_earlier=has_earlier)
+    assert (look.verdict == "promote") == passes == (not look.more_events)

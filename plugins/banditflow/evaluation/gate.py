@@ -2,7 +2,7 @@
 
 A paired doubly-robust difference, made safe in two ways. A change is credited only up to CAP times the
 logged probability, and the worst is assumed for the rest. One imaginary worst-case row stands for the
-rare event that the log has not seen yet.
+rare event, or the rare context, that the rows lack.
 """
 
 from collections.abc import Sequence
@@ -25,7 +25,6 @@ from banditflow.evaluation.variance import moments, variance_of_groups, variance
 from banditflow.evaluation.window_variance import variance_of_windows
 from banditflow.features.arrays import Floats
 
-MIN_ROWS = 20  # to promote. Two models may agree in a few contexts, and differ in all others.
 THIN_TRAFFIC_REWARDS = 1000  # traffic is thin while fewer decisions than this are rewarded
 OVERTIME_ERRORS = 2.6  # after a canary's stages, since each further look is a further chance to pass by luck
 _SIZE_MULTIPLES = np.geomspace(1.2, 1e9, 400)  # the multiples of the sample size that `_more_events` tries
@@ -82,7 +81,8 @@ def compare_blocks(
     """Bound the candidate's gain over the live policy, and give the verdict.
 
     `reward_range` is the lowest and highest reward seen anywhere, so that it covers rare ones. The `earlier`
-    rows tell only how much the gain varies by window. The bounds lie `errors` standard errors out.
+    rows tell only how much the gain varies by window, and where else the policies differ. The bounds lie
+    `errors` standard errors out.
     """
     reward = np.concatenate([block.logged.reward for block in blocks])
     counts = np.concatenate([block.counts for block in blocks])
@@ -99,9 +99,11 @@ def compare_blocks(
     scaled_earlier = with_served([_scaled(block, bottom, scale) for block in earlier])
     shared_variance = variance_of_windows(scaled, scaled_earlier)  # of what moves many rows alike
     shared_variance += variance_of_groups(scores.middle, scores.counts, scores.groups)
+    unseen = _unseen_difference(scaled_earlier, rows, least_value)
+    scores = replace(scores, worst=min(scores.worst, -unseen), best=max(scores.best, unseen))
     low = _bound(scores, scores.low, scores.worst, shared_variance, -errors)
     high = _bound(scores, scores.high, scores.best, shared_variance, errors)
-    passes = rows >= MIN_ROWS and low / least_value > -allowance
+    passes = low / least_value > -allowance
     verdict: Verdict = "promote" if passes else "reject" if high < 0 else "not_enough_evidence"
 
     # The rest is for reporting. Make the bounds relative to the live value, and clip them to the range that
@@ -158,6 +160,17 @@ def debt_after(debt: float, promoted: Comparison) -> float:
     return max(0.0, debt - promoted.low)
 
 
+def _unseen_difference(earlier: Sequence[Block], rows: int, value: float) -> float:
+    """Return how much one row could lose or gain in a context that the test rows lack.
+
+    In an earlier row's context, that is the probability which the candidate moves. A context that no row has
+    may lose the live policy's whole `value`, but is as rare as one among the test rows and the earlier ones.
+    """
+    moved = (np.nansum(np.maximum(block.live - block.candidate, 0), axis=1).max() for block in earlier)
+    contexts = rows + sum(block.counts.sum() for block in earlier)
+    return float(max([*moved, value * (rows + 1) / (contexts + 1)]))
+
+
 def _bound(
     scores: DifferenceScores, terms: Floats, extreme: float, shared_variance: float, errors: float
 ) -> float:
@@ -188,4 +201,4 @@ def _more_events(
     sizes = rows * _SIZE_MULTIPLES
     half_widths = extreme / sizes + STANDARD_ERRORS * np.sqrt((variance + extreme**2 / sizes) / sizes)
     rows_needed = sizes[min(int((half_widths >= distance).sum()), len(sizes) - 1)]
-    return int(float(f"{np.ceil(max(rows_needed, MIN_ROWS) - rows):.2g}"))
+    return int(float(f"{np.ceil(rows_needed - rows):.2g}"))

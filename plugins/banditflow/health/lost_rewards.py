@@ -317,7 +317,7 @@ def _search(
                     decisions[key].append((time, items))
             for event_id, time in _repeats(store, segment.join, ids.get("event_id", [])):
                 decisions["event_id", event_id].append((time, []))
-        except (DataError, FileNotFoundError, pa.ArrowInvalid):
+        except DataError:
             break  # training reports a damaged join, and this window is not at fault
         if segment.end >= searched_from:
             searched_from = segment.start

@@ -5,7 +5,6 @@ from typing import Any
 
 from banditflow.backends.runner import Runner
 from banditflow.errors import ConfigError
-from banditflow.evaluation.gate import MIN_ROWS
 from banditflow.jobs.evaluate.inputs import TrainingHistory
 from banditflow.jobs.evaluate.spec import EvaluateResult, EvaluateSpec
 from banditflow.messages.message import Message, model_name
@@ -34,6 +33,7 @@ from banditflow.times import ALL_TIME, EPOCH, Span
 
 MAX_EVIDENCE_WINDOWS = 200
 EARLIER_WINDOWS = 6  # before the evidence, to tell how much a gain varies by window
+MIN_ROWS_FOR_FIGURES = 20  # on fewer, an interval is too narrow to be shown
 
 
 def run(
@@ -192,7 +192,7 @@ def figures(manifest: Manifest) -> list[str]:
     """Write each judged model's estimated reward, and its rival's, with 95% intervals."""
     result, lines = EvaluateResult.model_validate(manifest.result), []
     for judgement in filter(None, (result.canary, result.candidate)):
-        if judgement.comparison.rows < MIN_ROWS:  # on fewer, the interval would be too narrow
+        if judgement.comparison.rows < MIN_ROWS_FOR_FIGURES:
             continue
         models = {judgement.model_id: judgement.estimates, judgement.rival: judgement.rival_estimates}
         for model_id, estimates in models.items():

@@ -10,7 +10,7 @@ from numpy.random import Generator
 from banditflow.config.trials import Trials
 from banditflow.evaluation.estimators import doubly_robust
 from banditflow.evaluation.scores import CAP
-from banditflow.jobs.train.trial import MAX_ROWS
+from banditflow.jobs.train.trial import MAX_VALIDATION_ROWS
 from benchmarks import report
 from benchmarks.gate import PERCENT, REPEATS, SIZES
 from benchmarks.gate_trials import (
@@ -87,7 +87,7 @@ def promoted(scenario: Scenario, gain: float, test_rows: int, repeats: int = REP
     for _ in range(repeats):
         apart, evidence = (
             trials[0].truth.draw(trials[0].live, rows, random)
-            for rows in (min(for_choice, MAX_ROWS), test_rows - for_choice)
+            for rows in (min(for_choice, MAX_VALIDATION_ROWS), test_rows - for_choice)
         )
         outcomes.append(
             [passes(winner(trials, log), evidence, test_rows, random) for log in (apart, evidence)]

@@ -4,6 +4,8 @@ import json
 import shutil
 import time
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from banditflow.errors import DataError
@@ -19,7 +21,7 @@ from banditflow.steps.options import JoinOptions, TrainOptions
 from banditflow.storage.location import Location
 from banditflow.store import erased as erased_module
 from banditflow.store.erased import Erased
-from banditflow.store.erased_outputs import read_columns
+from banditflow.store.erased_outputs import read_columns, rows_without_erased
 from banditflow.store.outputs import Outputs
 from banditflow.store.rows import REPEATS_FILE
 from tests.importers.bring import bring
@@ -127,7 +129,7 @@ def test_a_join_forgets_the_repeats_of_an_erased_unit(rig):
     rig.log("rewards", [line | {"event_id": n, "unit_id": unit} for n, unit in enumerate((HER, "bob"), 2)])
     file = rig.store.root / rig.store.outputs.get(rig.join().join.id).path(REPEATS_FILE)
     erase.run(rig.store, [HER])
-    assert read_columns(file)["event_id"].to_pylist() == ["3"]
+    assert read_columns(file, "event_id")["event_id"].to_pylist() == ["3"]
 
 
 def test_a_joins_sums_stay_without_the_samples_that_name_them(rig):
@@ -197,6 +199,14 @@ def test_no_join_goes_on_once_the_list_of_erased_units_is_lost(rig, pattern, con
     some_traffic(rig)
     with pytest.raises(DataError, match="store/erased"):
         rig.join()
+
+
+def test_an_erased_id_leaves_the_dictionary_of_a_categorical_column(rig):
+    erase.run(rig.store, [HER])
+    file = rig.folder / "rows.parquet"
+    pq.write_table(pa.table({"unit_id": pa.array([HER, "bob"]).dictionary_encode()}), file)
+    remaining = rows_without_erased(Location.of(str(file)), Erased(rig.store.root))
+    assert pq.read_table(pa.BufferReader(remaining))["unit_id"].chunk(0).dictionary.to_pylist() == ["bob"]
 
 
 def test_the_files_of_their_later_decisions_are_merged(rig, monkeypatch):

@@ -183,7 +183,7 @@ class Aws(Section):
         return self
 
     @property
-    def parts_needing_s3(self) -> list[str]:
+    def services_needing_s3(self) -> list[str]:
         """The sections that are switched on, and that need a store in S3."""
         parts = ("athena", "training", "evaluation", "endpoint", "firehose")
         return [f"aws.{part}" for part in parts if getattr(self, part)]

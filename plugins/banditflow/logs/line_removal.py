@@ -17,6 +17,7 @@ from banditflow.logs.line_fields import FAULT, Fields, fields_of
 from banditflow.schema import Role
 from banditflow.storage.compression import GZIP_ERRORS, GZIP_MAGIC
 from banditflow.storage.location import InMemoryFile, ListedFile, Location
+from banditflow.storage.parquet import without_rows
 from banditflow.storage.rewriting import BusyFileError, as_spaces, blank, can_blank, is_being_written, rewrite
 from banditflow.tables.chunks import MappedRow
 from banditflow.tables.files import PARQUET_MAGIC
@@ -117,15 +118,6 @@ def _fields_of_row(mapped: MappedRow) -> Fields:
 
 
 def _parquet_without(content: bytes, removed: list[int]) -> bytes:
-    file, sink = pq.ParquetFile(pa.BufferReader(content)), pa.BufferOutputStream()
-    table = file.read()
-    remaining = table.filter(~np.isin(np.arange(table.num_rows), removed))
-    for number, column in enumerate(remaining.schema):
-        if pa.types.is_dictionary(column.type):  # re-encode, or the removed rows' values stay in it
-            values = remaining[number].cast(column.type.value_type).dictionary_encode().cast(column.type)
-            remaining = remaining.set_column(number, column, values)
-    codec = file.metadata.row_group(0).column(0).compression.replace("UNCOMPRESSED", "NONE")
-    pq.write_table(
-        remaining, sink, compression=codec, use_deprecated_int96_timestamps=bool(spark_times(file))
-    )
-    return bytes(sink.getvalue())
+    parquet = pq.ParquetFile(pa.BufferReader(content))
+    is_removed = np.isin(np.arange(parquet.metadata.num_rows), removed)
+    return without_rows(parquet, is_removed, int96_times=bool(spark_times(parquet)))

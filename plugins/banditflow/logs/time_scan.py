@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from banditflow.config.logs import LogFormat
 from banditflow.logs.lines import LogSource, log_lines
-from banditflow.logs.time_sql import timed
+from banditflow.logs.time_sql import with_duckdb_times
 from banditflow.storage.duckdb_engine import Connection, database
 from banditflow.times import Span
 
@@ -77,7 +77,7 @@ def scan(files: Sequence[NewFile], log_format: LogFormat) -> dict[str, FileTimes
         return {}
     sources = {number: file.source for number, file in enumerate(files)}
     with database() as connection, log_lines(connection, sources, log_format) as unread:
-        query = _TIMED.replace("@timed@", timed("stamped", log_format.zones))
+        query = _TIMED.replace("@timed@", with_duckdb_times("stamped", log_format.zones))
         return times_by_file(connection, query, dict(enumerate(files)), unread)
 
 

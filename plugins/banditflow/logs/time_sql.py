@@ -47,7 +47,7 @@ def with_times(source: str, zones: Zones, *, number: str, iso_ms: str) -> str:
     return f"SELECT * FROM {source}"
 
 
-def timed(source: str, zones: Zones) -> str:
+def with_duckdb_times(source: str, zones: Zones) -> str:
     """Return `with_times` for DuckDB."""
     # A cast that fails is slow.
     number = "try_cast(CASE WHEN NOT contains(stamp, ':') THEN stamp END AS DOUBLE)"

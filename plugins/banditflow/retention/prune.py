@@ -24,6 +24,7 @@ from banditflow.store.ledger.records import ELSEWHERE, Import, Join, Model, Prun
 from banditflow.store.ledger.state import State
 from banditflow.store.log_format import log_format_of
 from banditflow.store.outputs import folder_of, manifest_first
+from banditflow.store.query_logs import QUERY_MARGIN, day_folder
 from banditflow.store.store import Store
 from banditflow.times import EPOCH, Span
 
@@ -166,7 +167,7 @@ class _PrunePlan:
                 yield from store.locate(name).entries()
         for query in (store.root / QUERIES).entries():
             for day in query.location.entries():
-                if day.location.name < f"dt={limit - timedelta(days=1):%Y-%m-%d}":
+                if day.location.name < day_folder(limit - QUERY_MARGIN):
                     yield from day.location.walk()
 
     def outputs(self, kind: str) -> Iterator[ListedFile]:

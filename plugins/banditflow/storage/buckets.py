@@ -10,7 +10,7 @@ from fsspec.asyn import sync
 
 from banditflow.storage.session import error_code
 
-PAGE = 1000  # keys in one page of a listing
+KEYS_PER_PAGE = 1000  # of a listing
 _PRESERVED_HEADERS = (
     *("ContentType", "ContentEncoding", "Metadata", "StorageClass"),
     *("ServerSideEncryption", "SSEKMSKeyId"),
@@ -90,7 +90,7 @@ class Gcs(_OtherCloud):
 
     def keys_after(self, fs: Any, bucket: str, prefix: str, key: str) -> list[str]:
         page = fs.call(
-            "GET", "b/{}/o", bucket, prefix=prefix, startOffset=key, maxResults=PAGE, json_out=True
+            "GET", "b/{}/o", bucket, prefix=prefix, startOffset=key, maxResults=KEYS_PER_PAGE, json_out=True
         )
         return [item["name"] for item in page.get("items", ()) if item["name"] > key]
 
@@ -122,7 +122,7 @@ class Azure(_OtherCloud):
             return [name async for name in names if name > key]
 
         try:
-            return list(sync(fs.loop, listed))[:PAGE]
+            return list(sync(fs.loop, listed))[:KEYS_PER_PAGE]
         except ResourceNotFoundError as error:
             raise FileNotFoundError(bucket) from error
 

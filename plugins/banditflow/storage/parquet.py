@@ -1,8 +1,9 @@
-"""Open a stored Parquet file, and tell damage from a disk or a bucket that is failing."""
+"""Open a Parquet file, tell damage from a disk or a bucket that is failing, and remove rows."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -38,3 +39,15 @@ def damage_as_invalid() -> Iterator[None]:
         if type(error) is not OSError or error.errno or error.__cause__:
             raise
         raise pa.ArrowInvalid(" ".join(str(error).split())) from None
+
+
+def without_rows(parquet: pq.ParquetFile, is_removed: np.ndarray, *, int96_times: bool = False) -> bytes:
+    """Return a file's content without the marked rows, in the same compression."""
+    remaining, sink = parquet.read().filter(~is_removed), pa.BufferOutputStream()
+    for number, column in enumerate(remaining.schema):
+        if pa.types.is_dictionary(column.type):  # re-encode, or the removed rows' values stay in it
+            values = remaining[number].cast(column.type.value_type).dictionary_encode().cast(column.type)
+            remaining = remaining.set_column(number, column, values)
+    codec = parquet.metadata.row_group(0).column(0).compression.replace("UNCOMPRESSED", "NONE")
+    pq.write_table(remaining, sink, compression=codec, use_deprecated_int96_timestamps=int96_times)
+    return bytes(sink.getvalue())

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from fsspec.asyn import sync
 
-from banditflow.storage.buckets import PAGE, cloud_of
+from banditflow.storage.buckets import KEYS_PER_PAGE, cloud_of
 from banditflow.storage.location import Location
 from banditflow.storage.session import error_code
 
@@ -140,7 +140,11 @@ class _Gcs(_Versions):
     def old_versions(self) -> Iterator[OldVersion]:
         page: dict[str, Any] = {"nextPageToken": None}
         while "nextPageToken" in page:
-            options = {"prefix": self._prefix, "maxResults": PAGE, "pageToken": page["nextPageToken"]}
+            options = {
+                "prefix": self._prefix,
+                "maxResults": KEYS_PER_PAGE,
+                "pageToken": page["nextPageToken"],
+            }
             page = self._call("GET", "b/{}/o", versions="true", json_out=True, **options)
             for item in page.get("items", ()):
                 if "timeDeleted" in item:

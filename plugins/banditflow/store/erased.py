@@ -17,7 +17,7 @@ from pydantic import BaseModel
 from banditflow.errors import DataError
 from banditflow.logs.line_fields import FAULT, Fields, fields_of
 from banditflow.runtime import cached_property
-from banditflow.storage.buckets import PAGE
+from banditflow.storage.buckets import KEYS_PER_PAGE
 from banditflow.storage.digests import digest
 from banditflow.storage.location import RESTORE, Location
 from banditflow.store.ledger.format import read_stored
@@ -175,7 +175,7 @@ class Erased:
     def _names(self) -> list[str]:
         """List the folder. In a bucket this takes one request a page, and only the right to list."""
         names = page = self._folder.names_after("")
-        while len(page) >= PAGE:
+        while len(page) >= KEYS_PER_PAGE:
             page = self._folder.names_after(max(page))
             names = names + page
         return names

@@ -5,13 +5,12 @@ import json
 
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 from pydantic_core import from_json, to_json
 
 from banditflow.errors import DataError
 from banditflow.logs.line_fields import fields_of
 from banditflow.storage.location import Location
-from banditflow.storage.parquet import open_parquet
+from banditflow.storage.parquet import open_parquet, without_rows
 from banditflow.store.erased import Erased
 from banditflow.store.ledger.format import MANIFEST
 
@@ -48,9 +47,8 @@ def rows_without_erased(file: Location, erased: Erased) -> bytes | None:
     is_erased = erased_rows(read_columns(file, "event_id", "unit_id"), erased)
     if not pc.any(is_erased).as_py():
         return None
-    sink = pa.BufferOutputStream()
-    pq.write_table(read_columns(file).filter(pc.invert(is_erased)), sink, compression="zstd")
-    return bytes(sink.getvalue())
+    with open_parquet(file, advice="") as parquet:
+        return without_rows(parquet, is_erased.to_numpy())
 
 
 def erased_rows(rows: pa.Table, erased: Erased) -> pa.ChunkedArray:
@@ -63,9 +61,9 @@ def erased_rows(rows: pa.Table, erased: Erased) -> pa.ChunkedArray:
 
 
 def read_columns(file: Location, *names: str) -> pa.Table:
-    """Read those of these columns that a Parquet file has. Without names, read all columns."""
-    with open_parquet(file, advice="") as parquet:  # the erasure's report has its own
-        return parquet.read([name for name in parquet.schema_arrow.names if not names or name in names])
+    """Read those of these columns that a Parquet file has."""
+    with open_parquet(file, advice="") as parquet:  # the erasure's report gives advice
+        return parquet.read([name for name in parquet.schema_arrow.names if name in names])
 
 
 def _join_line_without_erased(line: bytes, erased: Erased) -> bytes:

@@ -49,12 +49,12 @@ def fetch(store: Store, role: Role, span: Span, *, log_format: LogFormat, may_be
         bounds = {"start": max(days.start - QUERY_MARGIN, EPOCH), "end": days.end + QUERY_MARGIN}
         with run_query(store, role, query, bounds, log_format) as (row_count, lines):
             erased = Erased(store.root)
-            answer = _by_day(lines, erased, _folder_of(span.end))
+            answer = _by_day(lines, erased, day_folder(span.end))
         erased.save_events()
         stored_days = {
             entry.location.name
             for entry in (store.root / name).entries()
-            if _folder_of(bounds["start"]) <= entry.location.name <= _folder_of(bounds["end"])
+            if day_folder(bounds["start"]) <= entry.location.name <= day_folder(bounds["end"])
         }
         changes = [
             _compare_day(store.root / name / day, answer[day], days, zone, erased)
@@ -88,7 +88,7 @@ def run_query(
 
 def rows_replaced(store: Store, role: Role, span: Span) -> int:
     """Return how many rows in or near this span the queries have taken back. A join may lack as many."""
-    first, last = _folder_of(span.start - QUERY_MARGIN), _folder_of(span.end + QUERY_MARGIN)
+    first, last = day_folder(span.start - QUERY_MARGIN), day_folder(span.end + QUERY_MARGIN)
     return sum(
         int((entry.location / REPLACED_COUNT_FILE).read() or 0)
         for name in store.logs.queries(role)
@@ -97,7 +97,8 @@ def rows_replaced(store: Store, role: Role, span: Span) -> int:
     )
 
 
-def _folder_of(moment: datetime | date) -> str:
+def day_folder(moment: datetime | date) -> str:
+    """Return the name of the folder for a query's rows of this day."""
     return f"dt={moment:%Y-%m-%d}"
 
 
@@ -126,7 +127,7 @@ def _by_day(lines: Iterator[bytes], erased: Erased, undated: str) -> dict[str, s
             if copies[line] > 1:
                 line = to_json(fields | {"copy": copies[line]})
         moment = _time_of(fields)
-        days[_folder_of(moment) if moment else undated].add(line)
+        days[day_folder(moment) if moment else undated].add(line)
     return days
 
 

@@ -89,7 +89,7 @@ class Store(StoreFiles):
 
 def require_reachable(experiment: Experiment) -> None:
     """Raise ConfigError if the experiment uses an AWS service that cannot reach its store."""
-    if not experiment.store.startswith("s3://") and (services := experiment.aws.parts_needing_s3):
+    if not experiment.store.startswith("s3://") and (services := experiment.aws.services_needing_s3):
         raise ConfigError(
             f"store is {experiment.store}, out of reach for {', '.join(services)}. Give s3://bucket/prefix."
         )

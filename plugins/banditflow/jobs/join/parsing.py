@@ -14,7 +14,7 @@ from banditflow.config.logs import LogFormat
 from banditflow.jobs.join.sql import fill, literal, script
 from banditflow.logs.lines import LogSource, log_lines, register_lines
 from banditflow.logs.time_scan import FileTimes, NewFile, scan, times_by_file
-from banditflow.logs.time_sql import timed
+from banditflow.logs.time_sql import with_duckdb_times
 from banditflow.schema import FIELDS, MAX_ACTIONS, MAX_LINE_BYTES
 from banditflow.storage.digests import digest
 from banditflow.storage.duckdb_engine import Connection, database
@@ -122,7 +122,7 @@ class LineParser:
         values = {
             "fields": _FIELDS,
             "by_unit": log_format.by_unit,
-            "timed": timed("stamped", log_format.zones),
+            "timed": with_duckdb_times("stamped", log_format.zones),
             "max_line": MAX_LINE_BYTES,
             "max_actions": MAX_ACTIONS,
         }

@@ -47,12 +47,12 @@ def release(
 
     store = open_store(config)
     if not every_unit:
-        holders = step.run(store, release=not dry_run)
-        print_result(as_json, holders.summary(), holders.sentence)
+        result = step.run(store, release=not dry_run)
+        print_result(as_json, result.summary(), result.sentence)
         return
     with Assignments(store) as stored:
         count = stored.delete_all(dry_run=dry_run)
-    summary = step.Holders(count, released=not dry_run).summary()
+    summary = step.ReleaseResult(count, released=not dry_run).summary()
     print_result(
         as_json, summary, f"{'Would release' if dry_run else 'Released'} {pluralize(count, 'unit')}."
     )

@@ -16,6 +16,7 @@ from banditflow.learners.base import Examples
 from banditflow.learners.policy import ModelPolicy, Policy, UniformPolicy, joint_probabilities
 from banditflow.learners.share_limits import groups_of, scaled
 from banditflow.messages.message import Message
+from banditflow.monitoring.joins import MIN_EVENTS, USUAL_WINDOWS, reward_totals
 from banditflow.monitoring.window_stats import WindowSample
 from banditflow.store.batch_limits import BatchLimits, batch_limits_at
 from banditflow.store.ledger.join_stats import WindowStats
@@ -27,7 +28,6 @@ from banditflow.store.rows import MALFORMED_FILE, RowRange, Rows
 from banditflow.store.store import Store
 from banditflow.times import EPOCH, Span
 
-MIN_EXPECTED = 20  # with fewer rewards than this, a shortfall may be chance
 BASELINE_REWARDS = 100  # earlier windows are pooled for the usual match rate until they have this many
 MIN_MATCHED = 5  # rewarded decisions, to tell a drift from a failing feed
 SAMPLED_ROWS = 200  # whose probabilities are recomputed
@@ -112,7 +112,7 @@ def _malformed(store: Store, result: JoinResult, manifest: Manifest) -> list[Mes
 def _conflicts(store: Store, result: JoinResult) -> list[Message]:
     conflicting, limit = result.counts["decisions_conflicting"], store.experiment.health.max_conflicting
     decisions = conflicting + result.rows
-    if decisions < MIN_EXPECTED or conflicting <= limit * decisions:
+    if decisions < MIN_EVENTS or conflicting <= limit * decisions:
         return []
     figures = {"conflicting": conflicting, "decisions": decisions, "share": conflicting / decisions}
     return [Message.of("conflicting_decisions", limit=limit, **figures)]
@@ -133,10 +133,10 @@ def _match_rate(
             usual_matched += segment.join.matched
             expected += kept * segment.join.matched
             kept *= _share_kept(segment.join.watch)
-    if not result.rows or usual_matched < MIN_EXPECTED:
+    if not result.rows or usual_matched < MIN_EVENTS:
         return []
     usual_rate, limit = expected / usual_rows, store.experiment.health.min_match_ratio
-    if usual_rate * rows < MIN_EXPECTED or result.matched >= limit * usual_rate * rows:
+    if usual_rate * rows < MIN_EVENTS or result.matched >= limit * usual_rate * rows:
         return []
     if _is_drift(result, stats, [segment.join for segment in earlier], usual_rate, limit):
         return []
@@ -152,14 +152,12 @@ def _only_zeros(
     if not result.matched or any(result.reward_range) or not store.experiment.health.min_match_ratio:
         return []
     earlier = [segment.join for segment in state.usable_with_rows(Span(start=EPOCH, end=window.start))[-3:]]
-    totals = [
-        Totals(join.rows, join.reward_sum, join.profile.reward_squares) for join in earlier if join.profile
-    ]
+    totals = [reward_totals(join) for join in earlier if join.profile]
     if not totals or (usual := Totals.pooled(totals)).total <= 0:
         return []
     expected = usual.events / usual.rows * result.rows
     expected *= _share_kept(stats) * math.prod(_share_kept(join.watch) for join in earlier)
-    if min(usual.events, expected) < MIN_EXPECTED:
+    if min(usual.events, expected) < MIN_EVENTS:
         return []
     return [Message.of("only_zeros", matched=result.matched, expected=expected)]
 
@@ -170,10 +168,8 @@ def _is_drift(
     """Return whether explored actions still earn, which tells a changed world from a failing feed."""
     if not stats or result.matched < MIN_MATCHED:
         return False
-    matches = [
-        join.watch.uniform_matches for join in earlier[-24:] if join.watch and join.watch.uniform_matches[0]
-    ]
-    uniform_rate = min([usual_rate, *(share + 2 * error for share, error in matches)])
+    matches = [join.watch.uniform_matches for join in earlier[-USUAL_WINDOWS:] if join.watch]
+    uniform_rate = min([usual_rate, *(share + 2 * error for share, error in matches if share)])
     share, error = stats.uniform_matches
     rate = result.matched / result.rows
     expected_rate = (1 - stats.explore) * usual_rate + stats.explore * uniform_rate

@@ -14,7 +14,7 @@ from banditflow.steps import evaluate
 from banditflow.steps import rollback as rollbacks
 from banditflow.steps.eligibility import why_barred
 from banditflow.steps.options import UNIFORM, DeployOptions, refuse_future_end
-from banditflow.steps.release import Holders, after_rollback
+from banditflow.steps.release import ReleaseResult, after_rollback
 from banditflow.store.ledger.actors import Actor
 from banditflow.store.ledger.records import BASELINE, Cause, Deployment, Evaluation, Exclusion, Serving
 from banditflow.store.ledger.state import State
@@ -32,7 +32,7 @@ class DeployResult:
     sentence: str
     warning: str = ""
     recorded: bool = False  # an exclusion or its undoing, which changes nothing served
-    holders: Holders | None = None  # after the rollback of a sticky experiment
+    sticky: ReleaseResult | None = None  # after the rollback of a sticky experiment
 
     def summary(self) -> dict[str, Any]:
         """Return the result as `--json` and XCom show it."""
@@ -43,7 +43,7 @@ class DeployResult:
             "frozen": self.serving.frozen,
             "revision": self.serving.revision,
             "sentence": f"{self.sentence} {self.warning}".strip(),
-        } | (self.holders.summary() if self.holders else {})
+        } | (self.sticky.summary() if self.sticky else {})
 
 
 @dataclass(frozen=True)
@@ -181,8 +181,8 @@ def rollback(
         return _Change(Serving(live=planned.target, frozen=state.serving.frozen), planned.rolled_back)
 
     outcome = _commit(store, decide, "rollback", reason, owner, by)
-    if holders := after_rollback(store, release=release):
-        outcome = replace(outcome, sentence=f"{outcome.sentence} {holders.sentence}", holders=holders)
+    if sticky := after_rollback(store, release=release):
+        outcome = replace(outcome, sentence=f"{outcome.sentence} {sticky.sentence}", sticky=sticky)
     state = store.ledger.whole_state()
     if (live := state.models.get(outcome.serving.live or "")) and state.learned_erased(live):
         warning = "It learned from units that have been erased, so the next run replaces it."

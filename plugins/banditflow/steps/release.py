@@ -13,8 +13,8 @@ from banditflow.store.store import Store
 SERVER_LAG_SECONDS = 3
 
 
-class Holders(NamedTuple):
-    """The units that hold a rolled-back model's choice. `units` is None if they could not be counted."""
+class ReleaseResult(NamedTuple):
+    """How many units held a rolled-back model's choice (None if unknown), and if they were released."""
 
     units: int | None
     released: bool
@@ -43,7 +43,7 @@ class Holders(NamedTuple):
         return {"units_holding": self.units, "units_released": 0}
 
 
-def run(store: Store, *, release: bool) -> Holders:
+def run(store: Store, *, release: bool) -> ReleaseResult:
     """Count the units that hold a rolled-back model's choice. With `release`, end their assignments."""
     state = store.ledger.whole_state()
     models = state.rolled_back - state.serving.shares.keys()
@@ -51,12 +51,12 @@ def run(store: Store, *, release: bool) -> Holders:
         since_change = (store.clock() - state.deployments[-1].at).total_seconds()
         time.sleep(min(max(SERVER_LAG_SECONDS - since_change, 0), SERVER_LAG_SECONDS))
     with Assignments(store) as assignments:
-        return Holders(assignments.holding(models, release=release), release)
+        return ReleaseResult(assignments.holding(models, release=release), release)
 
 
-def after_rollback(store: Store, *, release: bool) -> Holders | None:
+def after_rollback(store: Store, *, release: bool) -> ReleaseResult | None:
     """Do as `run`, if the experiment is sticky. The rollback stands even if the database is away."""
     try:
         return run(store, release=release) if store.experiment.sticky else None
     except (DatabaseUnavailableError, BanditflowError) as error:
-        return Holders(None, released=False, error_text=str(error))
+        return ReleaseResult(None, released=False, error_text=str(error))

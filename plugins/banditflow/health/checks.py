@@ -155,7 +155,7 @@ def _only_zeros(
     totals = [reward_totals(join) for join in earlier if join.profile]
     if not totals or (usual := Totals.pooled(totals)).total <= 0:
         return []
-    expected = usual.events / usual.rows * result.rows
+    expected = usual.event_rate * result.rows
     expected *= _share_kept(stats) * math.prod(_share_kept(join.watch) for join in earlier)
     if min(usual.events, expected) < MIN_EVENTS:
         return []

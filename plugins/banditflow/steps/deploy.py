@@ -73,8 +73,8 @@ def run(store: Store, options: DeployOptions, owner: str) -> DeployResult:
         if action == "freeze" and isinstance(options.rollback_from, datetime):
             return replace(outcome, warning=_warning_if_replaced(store.ledger.state(), options.rollback_from))
         return outcome
-    if options.lacking:
-        return DeployResult(False, store.ledger.state().serving, f"Nothing changes. {options.lacking}")
+    if options.skip_reason:
+        return DeployResult(False, store.ledger.state().serving, f"Nothing changes. {options.skip_reason}")
     if options.force:
         return force(store, options.model_id, reason, owner, by=by)
     return apply(store, evaluation_for(store, options.evaluation_id, options.model_id, owner), owner, by=by)

@@ -64,7 +64,7 @@ class DeployOptions:
     model_id: str | None = None  # to serve, or to roll back to
     evaluation_id: str | None = None
     force: bool = False
-    lacking: str | None = None  # why the run has nothing to apply
+    skip_reason: str | None = None  # why the run has nothing to apply
     span: Span = ALL_TIME  # to exclude or include
     rollback_from: str | datetime | None = None  # the model to roll back from, or a time at which it was live
     release: bool = False  # after a rollback, choose again for the units that hold a bad model's action

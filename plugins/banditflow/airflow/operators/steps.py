@@ -291,7 +291,7 @@ class DeployModelOperator(StepOperator):
             options,
             model_id=options.model_id or evaluated.get("model_id"),
             evaluation_id=self.evaluation_id or evaluated.get("evaluation_id"),
-            lacking=self._why_not_deploy(task, bool(evaluated)) if self.in_loop else None,
+            skip_reason=self._why_not_deploy(task, bool(evaluated)) if self.in_loop else None,
             span=run.window,
             rollback_from=options.rollback_from or task.context["dag_run"].run_after,
         )

@@ -93,7 +93,7 @@ class Deployment:
                 self._live.policy,
                 canary.model.predicted,
                 self._debt,
-                overtime=canary.stage > len(GATE.canary),
+                is_extra_stage=canary.stage > len(GATE.canary),
                 earlier=canary.earlier,
             )
             if judged.verdict == "promote":

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from banditflow.config.gate import Gate
-from banditflow.evaluation.gate import OVERTIME_ERRORS, canary_ends
+from banditflow.evaluation.gate import EXTRA_STAGE_ERRORS, canary_ends
 from banditflow.evaluation.outliers import winsorize
 from banditflow.evaluation.scores import STANDARD_ERRORS
 from banditflow.jobs.evaluate.judgement import Evidence, JudgementRules, judge
@@ -69,7 +69,7 @@ def promoted(traffic: Traffic, gain: float, random: np.random.Generator) -> tupl
         tables += [window(traffic, gains, stage, random)] if stage > stages else []
         rows = Rows(pa.concat_tables(tables[:stage]), None)  # type: ignore[arg-type]
         windows = [Span(start=from_ms(number), end=from_ms(number + 1)) for number in range(1, stage + 1)]
-        errors = OVERTIME_ERRORS if stage > stages else STANDARD_ERRORS
+        errors = EXTRA_STAGE_ERRORS if stage > stages else STANDARD_ERRORS
         rules = JudgementRules(winsorize(rows.numbers("reward")), GATE.margin, errors, {}, memory_mb=0)
         judged = judge(
             Evidence(rows, None, windows), ("canary", UniformPolicy()), ("live", UniformPolicy()), rules

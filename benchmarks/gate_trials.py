@@ -11,7 +11,7 @@ from numpy.random import Generator
 
 from banditflow.config.gate import Gate
 from banditflow.evaluation.estimators import Logged
-from banditflow.evaluation.gate import OVERTIME_ERRORS, Comparison, canary_ends, compare_blocks
+from banditflow.evaluation.gate import EXTRA_STAGE_ERRORS, Comparison, canary_ends, compare_blocks
 from banditflow.evaluation.outliers import usual_range
 from banditflow.evaluation.scores import STANDARD_ERRORS, Block
 from banditflow.features.arrays import Floats, Indices
@@ -75,7 +75,7 @@ class Log:
         debt: float = 0,
         whole: bool = True,
         *,
-        overtime: bool = False,
+        is_extra_stage: bool = False,
         earlier: "Log | None" = None,
     ) -> Comparison:
         usual = usual_range(self.reward, self.counts)
@@ -95,7 +95,7 @@ class Log:
             reward_range=(0, 0),  # nothing is known beyond the log itself
             allowance=GATE.margin - debt,
             earlier=[learned(earlier)] if earlier else (),
-            errors=OVERTIME_ERRORS if overtime else STANDARD_ERRORS,
+            errors=EXTRA_STAGE_ERRORS if is_extra_stage else STANDARD_ERRORS,
         )
 
     def estimate(self, policy: Floats, predicted: Floats) -> float:
@@ -140,7 +140,12 @@ class Trial:
             window = self.draw(share * self.candidate + (1 - share) * self.live, rows, random, stage)
             log = log + window if log else window
             comparison = log.compare(
-                self.candidate, self.live, self.predicted, debt, overtime=stage > len(shares), earlier=earlier
+                self.candidate,
+                self.live,
+                self.predicted,
+                debt,
+                is_extra_stage=stage > len(shares),
+                earlier=earlier,
             )
             if comparison.verdict == "promote" or canary_ends(comparison, stages_left=stage < len(shares)):
                 break

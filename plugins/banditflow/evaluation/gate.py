@@ -26,7 +26,7 @@ from banditflow.evaluation.window_variance import variance_of_windows
 from banditflow.features.arrays import Floats
 
 THIN_TRAFFIC_REWARDS = 1000  # traffic is thin while fewer decisions than this are rewarded
-OVERTIME_ERRORS = 2.6  # after a canary's stages, since each further look is a further chance to pass by luck
+EXTRA_STAGE_ERRORS = 2.6  # after the last stage, since each further look is a chance to pass by luck
 _SIZE_MULTIPLES = np.geomspace(1.2, 1e9, 400)  # the multiples of the sample size that `_more_events` tries
 Verdict = Literal["promote", "reject", "not_enough_evidence"]
 CanaryEnd = Literal["trails", "ran_out", "guardrail", "no_stages"]
@@ -139,16 +139,16 @@ def compare_blocks(
 
 
 def canary_ends(
-    comparison: Comparison, *, stages_left: bool, slates: bool = False, doubted: bool = False
+    comparison: Comparison, *, stages_left: bool, slates: bool = False, is_refit: bool = False
 ) -> CanaryEnd | None:
     """Return why an unproved canary is dropped, or None if it goes on.
 
-    On thin traffic, and with slates, a canary goes on while it is ahead. A `doubted` canary may not trail
+    On thin traffic, and with slates, a canary goes on while it is ahead. The canary of a refit may not trail
     even by chance.
     """
     thin = (slates or comparison.rewarded < THIN_TRAFFIC_REWARDS) and comparison.verdict != "reject"
     standard_error = (comparison.high - comparison.low) / (2 * STANDARD_ERRORS)
-    tolerance = standard_error if thin and stages_left and not doubted else 0
+    tolerance = standard_error if thin and stages_left and not is_refit else 0
     if comparison.trails and comparison.difference < -tolerance:
         return "trails"
     is_ahead = comparison.difference > 0 and not comparison.guessed

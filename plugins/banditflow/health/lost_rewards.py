@@ -17,6 +17,7 @@ from banditflow.errors import DataError
 from banditflow.jobs.join.amounts import LATE, Amount
 from banditflow.jobs.join.spec import JoinResult, JoinSpec
 from banditflow.messages.message import Message
+from banditflow.monitoring.joins import MIN_EVENTS, USUAL_WINDOWS
 from banditflow.storage.parquet import open_parquet
 from banditflow.store.ledger.profile import Lateness
 from banditflow.store.ledger.records import Join
@@ -26,9 +27,7 @@ from banditflow.store.rows import MALFORMED_FILE, RowRange, holds_repeats, item_
 from banditflow.store.store import Store
 from banditflow.times import EPOCH, MILLISECOND, Span, to_ms
 
-MIN_LINES = 20  # with fewer rewards than this, a loss may be chance
 FEW_REWARDS = 6  # a loss below this many times its largest reward may be chance
-RECENT_WINDOWS = 24
 WAIT_COVERAGE = 0.95  # the share of the value that an advised wait would have caught
 _USED = ("rewards_used", "metrics_used", "not_shown_notices")
 _UNPLACED = ("rewards_unplaced", "rewards_unmatched")
@@ -58,7 +57,7 @@ class _Rewards:
     def exceeds(self, limit: float, used: "_Rewards") -> bool:
         """Return whether these are over a share of the whole, without the largest, which may be corrupt."""
         lost = self.size - self.largest
-        return self.lines + used.lines >= MIN_LINES and self.lines > 1 and lost > limit * (lost + used.size)
+        return self.lines + used.lines >= MIN_EVENTS and self.lines > 1 and lost > limit * (lost + used.size)
 
     def figures(self, used: "_Rewards") -> dict[str, float]:
         """Return the values for a message that says how much was lost."""
@@ -202,7 +201,7 @@ def _is_chance(
     """Return whether a few large rewards decide it, while the recent windows as a whole lost less."""
     if lost.size >= FEW_REWARDS * lost.largest:
         return False
-    recent = [earlier for _, earlier in history[:RECENT_WINDOWS]]
+    recent = [earlier for _, earlier in history[:USUAL_WINDOWS]]
     late = lost.size + sum(earlier.late for earlier in recent)
     return late <= limit * (late + used.size + sum(earlier.used for earlier in recent))
 

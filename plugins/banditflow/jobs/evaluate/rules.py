@@ -8,7 +8,7 @@ import numpy as np
 
 from banditflow.evaluation.backtest import CLEAR_ERRORS, Backtest
 from banditflow.evaluation.gate import (
-    OVERTIME_ERRORS,
+    EXTRA_STAGE_ERRORS,
     REFITS,
     Basis,
     CanaryEnd,
@@ -87,7 +87,7 @@ def _judge_canary(comparer: Comparer, canary: Canary) -> tuple[Serving, Judgemen
         return serving, None, keep(messages=[Message.of("canary_needs_slates")])
 
     stage, stages = canary.stage + 1, gate.canary or (canary.share,)
-    errors = OVERTIME_ERRORS if stage > len(stages) else STANDARD_ERRORS
+    errors = EXTRA_STAGE_ERRORS if stage > len(stages) else STANDARD_ERRORS
     judgement = comparer.judge(evidence, history, canary.model_id, serving, inputs.guardrails, errors)
     if judgement.verdict == "promote":
         promoted = serving.promoted(canary.model_id, debt_after(serving.debt, judgement.comparison))
@@ -109,8 +109,8 @@ def _why_it_ends(inputs: GateInputs, judgement: Judgement, stage: int, *, slates
     stages_left = stage < len(inputs.gate.canary)
     if judgement.breaks_guardrail or (judgement.may_break_guardrail and not stages_left):
         return "guardrail"
-    doubted = inputs.canary_basis in REFITS
-    end = canary_ends(judgement.comparison, stages_left=stages_left, slates=slates, doubted=doubted)
+    is_refit = inputs.canary_basis in REFITS
+    end = canary_ends(judgement.comparison, stages_left=stages_left, slates=slates, is_refit=is_refit)
     return end or (None if inputs.gate.canary else "no_stages")
 
 

@@ -62,12 +62,8 @@ class WindowSample:
         """Measure the window's statistics; None if it has no rows."""
         if not (rows := self.rows):
             return None
-        reward, counts, groups, menu_sizes = (
-            rows.numbers("reward"),
-            rows.counts,
-            rows.groups,
-            rows.menu_sizes(),
-        )
+        reward, counts, groups = rows.numbers("reward"), rows.counts, rows.groups
+        menu_sizes = rows.menu_sizes()
         weights = _uniform_weights(rows, menu_sizes, self._store.experiment.max_share)
         shares = {revision: serving.explore for revision, serving in self.served.items()}
         explore = np.array([shares.get(revision, 0) for revision in rows.table["revision"].to_pylist()])

@@ -45,6 +45,8 @@ def test_stored_ids_hold(rig, monkeypatch, row, ids):
 NAMES, DATES = "unit_id,catalogue_version,slate\n2.0,v3,x\n", "unit_id,x,born\n1.0,9E-3579,01.03.2026\n"
 # The digests of batches that releases stored
 DIGESTS = [
+    ("age,city\n41,Lyon\n", "dec8d6741dbb791e1e01956cd0e813c275d13325442329b810a0d51294ad38cf"),
+    ('age,cart\n41,"{""items"": 2}"\n', "020ba05407e4ff74bb9b5662cb716165fa278e2962700e8abd3c5ee2dfe43585"),
     (NAMES, "48fb25e66f1196cd7d2f18834f7e41c641d95dd29d1016b96a6b839f20a49518"),
     (NAMES, "2c61afa82ceb30eb2c8f455d0e5449eacf1b8ac1c88b0cd27f46f288e388be78"),
     ("unit_id,random_actions\nu,1\n", "53f746e7d66ed851944adc31254be36f9aeb5fd9cd10ede8a2d384ffecc555b2"),

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from pydantic_core import from_json, to_json
+from pydantic_core import PydanticSerializationError, from_json, to_json
 
 from banditflow.batch.output import formula_rows
 from banditflow.config.experiment import Experiment
@@ -180,7 +180,7 @@ def earlier_digests(table: MappedTable, slots: int | None) -> Iterator[str]:
         try:
             for chunk in earlier.valid_chunks():
                 content.update(_digest_input(_request_fields(chunk, slots)))
-        except DataError:  # so no batch was decided by those rules
+        except (DataError, PydanticSerializationError):  # so no batch was decided by those rules
             continue
         yield content.hexdigest()
 

@@ -23,7 +23,11 @@ from banditflow.tables.readers import ColumnReader, ReaderVersion, is_empty
 MAX_KEYS = 100_000
 SAMPLED_ROWS = 10_000
 # In the versions before these, a column of this name was a feature.
-_FIELDS_SINCE = {"catalogue_version": ReaderVersion.RESERVED_NAMES, "random_actions": ReaderVersion.CLEAN_IDS}
+_FIELDS_SINCE = {
+    "exclude": ReaderVersion.NESTED_VALUES,
+    "catalogue_version": ReaderVersion.RESERVED_NAMES,
+    "random_actions": ReaderVersion.CLEAN_IDS,
+}
 
 
 class MappedTable:
@@ -84,6 +88,7 @@ class MappedTable:
             version=version,
         )
         self.blank = 0  # empty rows, titles and repeated headers, in the latest pass
+        self._fields_read: set[str] = set()
         self._title: list[str] = []
         self._unnamed: set[int] = set()  # the numbers of columns that have values, but no name
 
@@ -107,7 +112,9 @@ class MappedTable:
                     unseen = [name for name in unseen if not _has_column(raw, name)]
                     if unseen and len(keys) < MAX_KEYS:
                         keys |= dict.fromkeys(raw.names())
-                    yield Chunk(file, MatchedChunk(raw, self._matcher), self._reader)
+                    chunk = Chunk(file, MatchedChunk(raw, self._matcher), self._reader)
+                    self._fields_read.update(chunk.fields)
+                    yield chunk
                 self._record_pass(file)
             if unseen and keys:
                 raise _missing_column(self, unseen[0], keys)
@@ -127,7 +134,8 @@ class MappedTable:
 
     def earlier_versions(self) -> Iterator["MappedTable"]:
         """After a pass, yield the table as stored batches may have read it, where that differs."""
-        reserved = {since for field, since in _FIELDS_SINCE.items() if find(field, self._matcher.unused)}
+        names = (*self._fields_read, *self._matcher.unused)
+        reserved = {since for field, since in _FIELDS_SINCE.items() if find(field, names)}
         for version in sorted(self._reader.changed_by | reserved):
             yield self._read_again(version=ReaderVersion(version - 1))
 

@@ -37,11 +37,12 @@ class ReaderVersion(IntEnum):
     """
 
     FIRST = 0
-    RESERVED_NAMES = 1  # a column `slate` or `catalogue_version` is no feature
+    NESTED_VALUES = 1  # JSON in cells is parsed, repeated keys are expanded, and `exclude` is a field
+    RESERVED_NAMES = 2  # a column `slate` or `catalogue_version` is no feature
     # The id 1001.0 is 1001, NULL is no id, 12E3 is text, a long integer keeps its digits, a backslash may
     # escape a quote, and a column `slate` that holds no slates is a feature again.
-    CLEAN_IDS = 2
-    ISO_DATES = 3  # dates under `features.times` become ISO 8601, and 9E-3579 is text
+    CLEAN_IDS = 3
+    ISO_DATES = 4  # dates under `features.times` become ISO 8601, and 9E-3579 is text
     CURRENT = ISO_DATES
 
 
@@ -132,15 +133,27 @@ class ColumnReader:
         if isinstance(value, str):
             if cell_format.format == "jsonl":  # it can hold nested values itself, so its text stays text
                 return value
-            if (parsed := cells.parsed(value)) is not None:
-                return _nested(parsed, cell_format)
+            if (parsed := cells.parsed(value)) is not None and self.applies(ReaderVersion.NESTED_VALUES):
+                return self._nested(parsed, cell_format)
             return self._text_feature(name, value, cell_format) if cell_format.format == "csv" else value
         if type(value) in SCALARS:
             return value
         is_long = isinstance(value, Decimal) and abs(value) >= EXACT_FLOATS
         if is_long and self.applies(ReaderVersion.CLEAN_IDS):
             return int(value)
-        return as_plain(value) if isinstance(value, Decimal | bytes) else _nested(value, cell_format)
+        return as_plain(value) if isinstance(value, Decimal | bytes) else self._nested(value, cell_format)
+
+    def _nested(self, value: Any, cell_format: CellFormat, expanded: Callable[[Any], Any] = expand) -> Any:
+        """Return nested features as JSON would hold them, so that a model sees what is logged."""
+        is_parquet = cell_format.format == "parquet"  # whose maps may have keys of any type
+        if type(value) is dict and not is_parquet and are_scalars(value.values()):
+            return value
+        if type(value) is list and are_scalars(value):
+            return value
+        converted = as_plain(expanded(value)) if is_parquet else expanded(value)
+        if isinstance(converted, list | dict) and too_deep(converted, MAX_NESTING):
+            raise ValueError(f"is nested over {MAX_DEPTH} deep")
+        return converted if converted == value or self.applies(ReaderVersion.NESTED_VALUES) else value
 
     def _kind(self, field: str) -> str:
         if field == "exclude":
@@ -156,11 +169,11 @@ class ColumnReader:
             "names": lambda value: list(map(cells.name, cells.nested(value))),
             "number": number,
             "numbers": lambda value: list(map(number, cells.nested(value))),
-            "features": lambda value: _nested(cells.nested(value), cell_format),
-            "per_action": lambda value: _nested(cells.nested(value), cell_format, expand_by_action),
+            "features": lambda value: self._nested(cells.nested(value), cell_format),
+            "per_action": lambda value: self._nested(cells.nested(value), cell_format, expand_by_action),
             "flag": cells.flag,
             # Any value passes as a slate here. A join ignores what is none, and an import refuses it.
-            "slate": lambda value: _nested(cells.parsed(value) or value, cell_format, lambda same: same),
+            "slate": lambda value: self._nested(cells.parsed(value) or value, cell_format, lambda same: same),
             "excluded": _excluded,
             "name_or_names": _name_or_names,
         }
@@ -227,19 +240,6 @@ def is_empty(value: Any) -> bool:
 
 def _has_local_dates(texts: Values) -> bool:
     return not isinstance(texts, list) and pc.match_substring_regex(texts, LOCAL_DATE).true_count > 0
-
-
-def _nested(value: Any, cell_format: CellFormat, expanded: Callable[[Any], Any] = expand) -> Any:
-    """Return nested features as JSON would hold them, so that a model sees what is logged."""
-    is_parquet = cell_format.format == "parquet"  # whose maps may have keys of any type
-    if type(value) is dict and not is_parquet and are_scalars(value.values()):
-        return value
-    if type(value) is list and are_scalars(value):
-        return value
-    converted = as_plain(expanded(value)) if is_parquet else expanded(value)
-    if isinstance(converted, list | dict) and too_deep(converted, MAX_NESTING):
-        raise ValueError(f"is nested over {MAX_DEPTH} deep")
-    return converted
 
 
 def _excluded(value: Any) -> list[str]:

@@ -42,7 +42,7 @@ class Block:
     @property
     def live_weight(self) -> Floats:
         """The live policy's importance weight in each row."""
-        return np.nan_to_num(self.logged.at_chosen(self.live) / self.logged.probability, nan=1)
+        return self.logged.weights(self.live)
 
 
 @dataclass(frozen=True)
@@ -161,7 +161,7 @@ def _doubly_robust(block: Block) -> DifferenceScores:
         if not excess.any():
             return _ZERO_SUMS
         predicted = (excess * logged.predicted).sum(axis=1)
-        weight = logged.at_chosen(excess) / logged.probability
+        weight = logged.weights(excess)
         return _sums(excess.sum(axis=1), predicted, weight, logged.reward, expected, block.counts)
 
     uncredited = np.array([sums(added), sums(removed)])
@@ -232,7 +232,7 @@ def _groups(blocks: Sequence[Block]) -> Floats:
 def _changes(block: Block, min_probability: float) -> Floats:
     """Return each row's weight, moved probability, largest weights up and down, reward and count."""
     logged, change = block.logged, block.candidate - block.live
-    weight = logged.at_chosen(block.candidate) / logged.probability - block.live_weight
+    weight = logged.weights(block.candidate) - block.live_weight
     known = [
         np.maximum(change, 0).sum(axis=1),
         change.max(axis=1) / min_probability,

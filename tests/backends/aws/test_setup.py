@@ -156,4 +156,4 @@ def test_only_an_instance_without_local_disks_is_given_the_key_for_its_volume(cl
 def test_the_doctors_exit_code_says_whether_all_is_well(cloud):
     done = banditflow("doctor", cloud.configure(store="s3://absent/store", aws={}).config, check=False)
     assert (done.returncode, json.loads(done.stdout)["ok"]) == (1, False)
-    assert "no such bucket" in done.stdout and "mend store" in done.stderr
+    assert "no such bucket" in done.stdout and "fix store" in done.stderr

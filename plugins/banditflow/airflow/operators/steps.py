@@ -366,6 +366,7 @@ class MonitorOperator(ExperimentTask):
     def execute(self, context: Context) -> Summary:
         from banditflow.airflow.task_runner import TaskRunner
         from banditflow.backends.aws import metrics
+        from banditflow.monitoring.condition import CONDITION_CODES
         from banditflow.steps import monitor
 
         planned = self.pull(context, "wait_for_window", "run")
@@ -384,7 +385,7 @@ class MonitorOperator(ExperimentTask):
         may_deploy = not run or {"join", "deploy"} <= set(run.stages)
         condition = monitor.run(runner.store, runner, receivers, may_deploy=may_deploy)
         if runner.experiment.aws.cloudwatch:
-            metrics.report_condition(runner.store, condition)
+            metrics.report_condition(runner.store, CONDITION_CODES[condition.name])
         return condition.summary()
 
 

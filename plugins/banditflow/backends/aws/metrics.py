@@ -10,7 +10,6 @@ from typing import Any
 from banditflow.backends.runner import StepRecord
 from banditflow.evaluation.estimators import Interval
 from banditflow.jobs.evaluate.spec import EvaluateResult
-from banditflow.monitoring.condition import CONDITION_CODES, Condition
 from banditflow.storage.location import Location
 from banditflow.store.ledger.records import Evaluation, Join
 from banditflow.store.store import Store
@@ -33,10 +32,10 @@ def report(store: Store, records: Sequence[StepRecord]) -> None:
                 _send_once(store, marker, _evaluation_points(store, result))
 
 
-def report_condition(store: Store, condition: Condition) -> None:
+def report_condition(store: Store, number: int) -> None:
     """Send the number of the experiment's condition."""
     with _logging_errors():
-        _send(store, [_point(store, "Condition", CONDITION_CODES[condition.name], store.clock())])
+        _send(store, [_point(store, "Condition", number, store.clock())])
 
 
 def _report_window(store: Store, join: Join) -> None:

@@ -17,7 +17,7 @@ import httpx
 
 from banditflow.errors import BanditflowError
 from banditflow.schema import MAX_NAME, MAX_REWARD
-from banditflow.values import BadValueError, as_action_features, as_name, as_names, as_observation
+from banditflow.values import BadValueError, as_action_features, as_name, as_names, as_observation, as_unit
 
 log = logging.getLogger(__name__)
 TOKEN = "BANDITFLOW_TOKEN"
@@ -89,27 +89,46 @@ class Decision:
     repeat_of: str | None = None
 
 
+class _Held(NamedTuple):
+    """What a client knows of one unit's sticky decision."""
+
+    event_id: str
+    actions: list[Name]
+    slots: int  # as many as were asked for
+    until: float
+    has_catalogue: bool
+
+
 class _HeldActions:
     """The sticky actions that a client has been given, so that its fallback does not change them."""
 
     def __init__(self) -> None:
-        self._by_unit: OrderedDict[str, tuple[list[Name], float]] = OrderedDict()
+        self._by_unit: OrderedDict[str, _Held] = OrderedDict()
         self._lock = threading.Lock()
 
-    def remember(self, unit_id: object, actions: list[Name], until: float) -> None:
+    def remember(self, body: dict[str, Any], answer: dict[str, Any], actions: list[Name]) -> None:
+        """Record the actions with which the server has answered this request."""
+        unit, slots, repeat_of = as_unit(body["unit_id"]), body.get("slots") or 1, answer.get("repeat_of")
         with self._lock:
-            self._by_unit[str(unit_id)] = actions, until
-            self._by_unit.move_to_end(str(unit_id))
+            earlier = self._by_unit.pop(unit, None)
+            if earlier and earlier.event_id == repeat_of and earlier.slots > slots:
+                actions, slots = earlier.actions, earlier.slots  # the unit still holds the whole slate
+            event_id, has_catalogue = repeat_of or answer["event_id"], answer.get("has_catalogue", False)
+            self._by_unit[unit] = _Held(event_id, actions, slots, answer["held_until"], has_catalogue)
             if len(self._by_unit) > MAX_HELD:
                 self._by_unit.popitem(last=False)
 
     def for_request(self, body: dict[str, Any]) -> list[Name]:
-        """Return what the request's unit holds; or nothing, if its time is up or the request rules it out."""
-        actions, until = self._by_unit.get(str(body["unit_id"]), ([], 0))
-        if body["unit_id"] is None or time.time() >= until:
+        """Return what the request's unit holds; or nothing, if the server would decide for it again."""
+        with self._lock:
+            held = None if body["unit_id"] is None else self._by_unit.get(as_unit(body["unit_id"]))
+        slots, features = body.get("slots") or 1, body["action_features"]
+        if not held or time.time() >= held.until or slots > held.slots:
             return []
-        actions, features = actions[: body.get("slots") or 1], body["action_features"]
-        menu = body["actions"] or (features if isinstance(features, dict) else None) or actions
+        # With a catalogue, `action_features` describes some items without ruling out the others.
+        described = features if isinstance(features, dict) and not held.has_catalogue else None
+        actions = held.actions[:slots]
+        menu = body["actions"] or described or actions
         eligible = set(map(str, menu)) - set(map(str, body.get("exclude") or ()))
         return actions if eligible.issuperset(map(str, actions)) else []
 
@@ -194,7 +213,7 @@ class Client:
         self._resend_pending()
         slate = tuple(place["action"] for place in answer.get("slate", [answer])) if slots else ()
         if "held_until" in answer:
-            self._held.remember(body["unit_id"], list(slate or [answer["action"]]), answer["held_until"])
+            self._held.remember(body, answer, list(slate or [answer["action"]]))
         return Decision(
             answer["action"],
             event_id,

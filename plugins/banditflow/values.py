@@ -5,6 +5,7 @@ The client and the readers of tables share this, so that a value is the same fea
 
 import json
 import reprlib
+import unicodedata
 from collections.abc import Iterable, Mapping, Set
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
@@ -75,6 +76,12 @@ def as_names(values: Any) -> Any:
     if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
         return as_plain(values)
     return list(map(as_name, values))
+
+
+def as_unit(unit_id: object) -> str:
+    """Return a `unit_id` in the one spelling under which it holds a sticky action."""
+    # An accent has two forms, and a table's cells are read without the spaces around them.
+    return unicodedata.normalize("NFC", str(unit_id)).strip()
 
 
 def as_observation(value: Any) -> Any:

@@ -208,6 +208,27 @@ def test_while_the_database_is_away_a_client_falls_back_on_what_it_last_got(rig,
     assert len(logged(rig, "decisions")) == 1
 
 
+@pytest.mark.parametrize("catalogue", [None, "items.csv"])
+def test_a_clients_fallback_keeps_an_action_by_the_servers_rules(tmp_path, monkeypatch, catalogue):
+    (tmp_path / "items.csv").write_text("id,price\na,1\nb,2\nc,3\nd,4\ne,5\n")
+    rig = Rig(tmp_path, actions=None if catalogue else list("abcde"), sticky="28d", catalogue=catalogue)
+    requests = [
+        {"action_features": {"c": {"discount": 1}}},  # the menu, unless there is a catalogue
+        {"unit_id": " Zoe\u0308"},
+        {"slots": 2},
+        {"slots": 3},
+    ]
+    with LocalClient(rig.config) as client:
+        held = client.decide([1], unit_id="Zo\u00eb", actions=["a", "b"], slots=2).slate
+        assert client.decide([1], unit_id="Zo\u00eb").action == held[0]  # a repeat of one place
+        monkeypatch.setattr(SqliteTable, "look_up", lambda *_: 1 / 0)
+        usual = {"unit_id": "Zo\u00eb", "baseline_action": ["c", "d", "e"], "slots": 1}
+        got = [client.decide([1], **usual | fields) for fields in requests]
+    assert all(decision.fallback for decision in got)
+    expected = [held[:1] if catalogue else ("c",), held[:1], held, ("c", "d", "e")]
+    assert [decision.slate for decision in got] == expected
+
+
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_local_client_shares_its_units_with_its_parent(rig):
     file = rig.folder / "child.json"

@@ -55,6 +55,8 @@ class Engine:
             decided_at = line["decided_at" if "repeat_of" in line else "timestamp"]
             answer["held_until"] = decided_at + sticky.duration.total_seconds()
             answer["repeat_of"] = line.get("repeat_of")
+            if self.experiment.catalogue:  # a client's fallback needs this to work out a request's menu
+                answer["has_catalogue"] = True
         return answer | slate_fields(request, line)
 
     def reward(self, body: Any) -> None:

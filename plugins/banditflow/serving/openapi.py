@@ -52,6 +52,9 @@ class DecisionResponse(_Answer):
         None, description="With sticky: when the unit's action ends, in Unix time."
     )
     repeat_of: str | None = Field(None, description="With sticky: the earlier event that chose the action.")
+    has_catalogue: bool = Field(
+        False, description="With sticky: true if the actions are the items of a catalogue."
+    )
 
 
 class Receipt(_Answer):
@@ -145,7 +148,7 @@ def _one_or_many(shape: type[BaseModel]) -> _Json:
 
 
 def _decision_example(experiment: Experiment) -> _Json:
-    """Return a request with the fields that this experiment needs. The page would fill in every field."""
+    """Return a request with the fields that this experiment needs. /docs would otherwise fill in all."""
     example: _Json = {"observation": {"age": 41, "city": "Lyon"}, "event_id": "visit-1"}
     if not (experiment.actions or experiment.catalogue):
         example["actions"] = ["a", "b"]

@@ -1,7 +1,6 @@
 """One experiment's assignments, in the database that its `sticky` section names."""
 
 import hashlib
-import unicodedata
 import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +18,7 @@ from banditflow.store.assignments.table import PAGE_ROWS, Assignment, Assignment
 from banditflow.store.machine import KnownStore
 from banditflow.store.store import Store
 from banditflow.times import from_ms
+from banditflow.values import as_unit
 
 FOLDER = "sticky"
 SQLITE_FOLDER = "assignments"  # apart from the marker, so that the two are not lost together
@@ -67,8 +67,7 @@ class Assignments:
 
     def key(self, unit_id: object) -> str:
         """Return a unit's key. It is a hash, so that the database has no ids of people."""
-        # An accent has two forms, and a table's cells are read without the spaces around them.
-        unit = unicodedata.normalize("NFC", str(unit_id)).strip()
+        unit = as_unit(unit_id)
         return self._marker_key + hashlib.sha256(f"{self._marker_key}{unit}".encode()).hexdigest()[:32]
 
     def held_since(self) -> float:

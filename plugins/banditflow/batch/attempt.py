@@ -88,7 +88,7 @@ class Attempt:
 
     def lines(self, partition: int) -> Location:
         """Return the file of a partition's log lines."""
-        return self._lines / f"{partition:012d}.jsonl"
+        return self._lines / lines_file_name(partition)
 
     def file(self, name: _File, partition: int | None = None) -> Location:
         """Return a working file of one partition, or of the whole batch."""
@@ -134,6 +134,11 @@ class Attempt:
                 f"{file} is missing, so the batch cannot go on. Clear its task `split` to start anew."
             )
         return content
+
+
+def lines_file_name(partition: int) -> str:
+    """Return the name of the file that has a partition's log lines."""
+    return f"{partition:012d}.jsonl"
 
 
 def _encoded(content: bytes | BaseModel | pa.Table | tuple[Any, ...]) -> bytes:

@@ -141,7 +141,7 @@ class CheckedRows:
         for row in formula_rows(event_ids)[:1] if self._as_csv else ():
             problems[row] = (
                 f"a spreadsheet would run the event_id {event_ids[row].as_py()[:80]!r} as a formula, and "
-                "with a guard before it, it would match no reward. Write the output as .jsonl or .parquet"
+                "with a leading ' it would match no reward. Write the output as .jsonl or .parquet"
             )
         if experiment.sticky or experiment.rewards.match == "unit_id":
             effect = "it could not keep its action" if experiment.sticky else "no reward could reach it"

@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 import pyarrow as pa
 from pydantic import BaseModel
 
-from banditflow.batch.attempt import Attempt, Shard
+from banditflow.batch.attempt import Attempt, Shard, lines_file_name
 from banditflow.batch.columns import columns_of, parse_lines
 from banditflow.batch.output import LINE_FIELDS, output_rows, output_schema, write_rows
 from banditflow.config.logs import SqlTable
@@ -167,10 +167,10 @@ class StoredBatch:
         return output_rows(columns_of(parse_lines(self._lines(partition)), LINE_FIELDS))
 
     def _log_name(self, partition: int) -> str:
-        return f"{self.result.decided_at:%Y/%m/%d/%H}/{self.id}-{partition:012d}.jsonl"
+        return f"{self.result.decided_at:%Y/%m/%d/%H}/{self.id}-{lines_file_name(partition)}"
 
     def _copy(self, partition: int) -> Location:
-        return self._store.root / self._manifest.path(f"{partition:012d}.jsonl")
+        return self._store.root / self._manifest.path(lines_file_name(partition))
 
     def _in_logs(self, partition: int) -> Location:
         return self._store.logs.server_location("decisions") / self._log_name(partition)

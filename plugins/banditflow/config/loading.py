@@ -18,6 +18,7 @@ _UNCLOSED_BRACKETS = {
     "while parsing a flow mapping": "the { on this line is not closed, or its keys lack a comma",
 }
 COMMIT_FOLDER = r"(rev-)?[0-9a-f]{40}([0-9a-f]{24})?"  # as git-sync names a checkout
+YAML_SUFFIXES = (".yaml", ".yml")
 _COMMENT = re.compile(r"(^|\s)#.*")
 _JINJA = re.compile(r"\{\{ *[^{}\d ][^{}]*\}\}|\{%[-+]? *[a-z]+ [^%]*%\}")  # but not SQL's '{{1,2},{3,4}}'
 
@@ -108,7 +109,7 @@ def experiment_files(folder: Path, *, may_be_empty: bool = False) -> list[Path]:
     if not folder.is_dir():
         raise ConfigError(f"{folder} is not a folder. Give the one that holds your experiments' YAML files.")
     visible = (path for path in folder.iterdir() if not path.name.startswith("."))
-    files = sorted(path for path in visible if path.suffix.lower() in (".yaml", ".yml"))
+    files = sorted(path for path in visible if path.suffix.lower() in YAML_SUFFIXES)
     if not (files or may_be_empty):
         raise ConfigError(f"{folder} holds no .yaml or .yml file.")
     return files

@@ -14,7 +14,7 @@ from banditflow.serving.requests import RequestError
 
 @dataclass(frozen=True)
 class Access:
-    """A server's access rules. With neither a token nor a guard, it serves this machine alone."""
+    """A server's access rules. Without a token or `--guarded`, it serves this machine alone."""
 
     token: str | None = field(default=None, repr=False)
     guarded: bool = False  # by something in front, such as a proxy that checks who calls

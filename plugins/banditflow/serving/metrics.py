@@ -87,7 +87,7 @@ class Metrics:
         self.condition = gauge("condition", "0 ok, 1 waiting, 2 warning, 3 alarm.")
         self.model_age = gauge("model_age_seconds", "For how long the live model has been live.")
         self.window_reward = gauge(
-            "window_reward", "The mean reward, with its parts, of the last window that waits for none."
+            "window_reward", "The mean reward, with its parts, of the last window whose parts are all known."
         )
         self.spool_bytes = gauge("spool_bytes", "Log lines that wait for the store.")
         self.spool_limit = gauge("spool_limit_bytes", "The size at which requests are refused.")

@@ -13,7 +13,7 @@ from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
 from banditflow.config.experiment import Experiment, name_in
-from banditflow.config.loading import experiment_files, require_unique
+from banditflow.config.loading import YAML_SUFFIXES, experiment_files, require_unique
 from banditflow.serving.access import Access
 from banditflow.serving.app import Server, lifespan, refusal
 from banditflow.serving.background import PeriodicTask
@@ -156,7 +156,7 @@ def files_in(configs: Sequence[Path]) -> list[Path]:
     """Return those of these files that exist, and the folders' files. A folder that is gone raises."""
     files: list[Path] = []
     for path in configs:
-        if path.is_dir() or (not path.exists() and path.suffix.lower() not in (".yaml", ".yml")):
+        if path.is_dir() or (not path.exists() and path.suffix.lower() not in YAML_SUFFIXES):
             files += experiment_files(path, may_be_empty=True)
         elif path.exists() or not path.parent.is_dir():  # a whole folder that is gone may be a lost mount
             files.append(path)

@@ -285,7 +285,7 @@ def test_a_deferred_run_outlasts_a_triggerer_restart_and_a_clear(live):
     live.reconfigure("waiting", rewards={"wait": wait.total_seconds(), "grace": 0})
     run.clear("wait_for_window")
     eventually(lambda: run.get("/taskInstances/wait_for_window")["try_number"] == 2, "the second try")
-    airflow.stack.start_part("triggerer")
+    airflow.stack.start_component("triggerer")
     assert run.finish()["join"] == "success"
     assert run.result("join")["rows"] == 1
     assert now() > end + wait

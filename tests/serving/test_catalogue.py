@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from banditflow import ExportedModel, LocalClient
-from banditflow.backends.transfer import files_of
+from banditflow.backends.transfer import input_paths
 from banditflow.batch.decide import decide_table
 from banditflow.errors import BanditflowError, DataError
 from banditflow.monitoring.condition import check_condition
@@ -97,7 +97,7 @@ def test_training_sees_the_features_that_each_decision_saw(rig, skip_menus):
         {"colour": "gold", "rank": 1}
     ] * 20
     assert len(examples.contexts.actions[0]) == (1 if skip_menus else len(ITEMS))
-    assert sum(path.endswith("items.parquet") for path in files_of(rig.store, [join.id])) == 2
+    assert sum(path.endswith("items.parquet") for path in input_paths(rig.store, [join.id])) == 2
 
 
 @pytest.mark.parametrize("learner", ["default", "vw"])

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from banditflow import ExportedModel, LocalClient
-from banditflow.backends.transfer import files_of
+from banditflow.backends.transfer import input_paths
 from banditflow.config.learner import DefaultLearnerConfig
 from banditflow.errors import BanditflowError, DataError
 from banditflow.learners.base import Contexts, Examples
@@ -198,7 +198,7 @@ def test_jobs_and_pruning_keep_the_version_that_changes_rest_on(rig):
     base = Catalogue(put(rig, items).store).version()
     shop(put(rig, items | {"i1": items["i0"]}), 0, 5, suits)
     join = rig.join(hours(0), ignore_checks=["match_rate"]).join
-    assert any(base in path for path in files_of(rig.store, [join.id]))
+    assert any(base in path for path in input_paths(rig.store, [join.id]))
     rig.clock.time = rig.clock.time.replace(year=2100)
     assert len(old_read_results(rig.store, rig.clock.time)) == 1  # of two
     shutil.rmtree(rig.folder / "store/catalogues/seen")

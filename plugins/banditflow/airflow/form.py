@@ -57,12 +57,12 @@ class Form(JoinArguments, TrainArguments, DeployArguments):
         gt=0,
         le=100_000,
         title="Last N hours",
-        description="The same, for the hours up to the last closed window.",
+        description="Join again the last N hours of closed windows, and train on those alone.",
     )
     all_data: bool = Field(False, title="All data", description="Join all logs again under today's rules.")
 
     @classmethod
-    def filled(cls, params: dict[str, Any], declared: Collection[str] = ()) -> Self:
+    def from_params(cls, params: dict[str, Any], declared: Collection[str] = ()) -> Self:
         """Check a run's parameters.
 
         Other keys belong to the DAG's owner. One that is not `declared` and resembles a field is a typo.
@@ -81,7 +81,7 @@ class Form(JoinArguments, TrainArguments, DeployArguments):
         ids = {}
         for name, keywords in keywords_by_field.items():
             if model := getattr(self, name):
-                ids[name] = id_of(model, label_of(name), keywords)
+                ids[name] = id_of(model, describe_field(name), keywords)
         return self.model_copy(update=ids)
 
     @model_validator(mode="after")
@@ -102,7 +102,7 @@ class Form(JoinArguments, TrainArguments, DeployArguments):
         return self
 
 
-def label_of(name: str) -> str:
+def describe_field(name: str) -> str:
     """Write a field as the REST API spells it, and as the form shows it."""
     [section] = (section for section, names in _SECTIONS.items() if name in names)
     where = f"the form's section {section}" if section else "the form"

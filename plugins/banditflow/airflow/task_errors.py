@@ -9,7 +9,7 @@ from typing import Any
 from airflow.providers.common.compat.sdk import redact
 from airflow.sdk.exceptions import AirflowSensorTimeout, AirflowSkipException
 
-from banditflow.airflow.form import Form, label_of
+from banditflow.airflow.form import Form, describe_field
 from banditflow.errors import BanditflowError, HealthError, RetiredError
 from banditflow.formatting import for_terminal
 
@@ -53,13 +53,15 @@ def logging_user_errors(method: Callable[..., Any]) -> Callable[..., Any]:
 
 def _describe(error: Exception, form: dict[str, Any] | None) -> str:
     """Write the error, with the fields that were set in the run's form. `form` is None if it has none."""
-    lines = [f"This run sets {label_of(name)} to {str(value)[:200]}." for name, value in (form or {}).items()]
+    lines = [
+        f"This run sets {describe_field(name)} to {str(value)[:200]}." for name, value in (form or {}).items()
+    ]
     lines.append(str(error))
     if isinstance(error, HealthError):
         lines.append(
             "To ignore a check, give the operator ignore_checks."
             if form is None
-            else f"To ignore a check, trigger the DAG with {label_of('ignore_checks')}."
+            else f"To ignore a check, trigger the DAG with {describe_field('ignore_checks')}."
         )
     return for_terminal(redact("\n".join(lines)))  # before a line break can split a secret
 

@@ -35,7 +35,7 @@ def scratch(files: StoreFiles, job: str) -> Location:
     return files.root / "scratch" / job
 
 
-def files_of(files: StoreFiles, outputs: Iterable[str]) -> list[str]:
+def input_paths(files: StoreFiles, outputs: Iterable[str]) -> list[str]:
     """List every path in the store that is needed to read these outputs."""
     manifests = list(filter(None, map(files.outputs.find, outputs)))
     versions = (version for manifest in manifests for version in manifest.result.get("catalogues", ()))

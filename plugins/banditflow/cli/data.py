@@ -67,17 +67,17 @@ def import_(
     shares = None if probability is None else parse_probability(probability)
     options = ImportOptions(parse_column_flags(columns), split_names(features), without_probabilities, shares)
     tables = [
-        parts
+        table
         for name in files
-        for parts in manifests.tables_of(locate_argument(store, name, "FILE"), store.locate)
+        for table in manifests.tables_of(locate_argument(store, name, "FILE"), store.locate)
     ]
-    archives = [parts.location for parts in tables if legacy_models.is_archive(parts.files[0].location)]
+    archives = [table.location for table in tables if legacy_models.is_archive(table.files[0].location)]
     # Every file is read before any is recorded, so that a fault in one leaves nothing half done.
     prepared = [
         file
-        for parts in tables
-        if parts.location not in archives
-        for file in history.prepare(store, parts, options)
+        for table in tables
+        if table.location not in archives
+        for file in history.prepare(store, table, options)
     ]
     models = [
         legacy_models.adopt(store, file, legacy_models.learned_until(file.path, store.clock()))

@@ -51,9 +51,10 @@ def compare(
 ) -> None:
     """Rank other settings, or other models, by what they would gain on the same rows. Nothing is stored."""
     from banditflow.steps import explain as step
+    from banditflow.store.ledger.state import number_in
 
     store = open_store(config)
-    models = [other for other in others if re.fullmatch(r"model-[0-9a-f]+|#?[0-9]+", other)]
+    models = [name for name in others if re.fullmatch("model-[0-9a-f]+", name) or number_in(name) is not None]
     if files := [other for other in others if other not in models]:
         if models:
             raise ConfigError(

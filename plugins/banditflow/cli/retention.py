@@ -100,7 +100,7 @@ def _describe(report: dict[str, Any]) -> Iterator[str]:
         yield f"{verb} the sticky actions of {pluralize(report['assignments'], 'unit')}."
     if missing:
         later = "" if report["dry_run"] else " What comes later under these ids is kept out."
-        yield f"No unit_id is {truncated_list(missing)}. Ids must be spelled as they were sent.{later}"
+        yield f"Not found: {truncated_list(missing)}. Each unit_id must be spelled as it was sent.{later}"
     if report["without_unit_id"] and not report["cannot_tell"]:
         files = pluralize(report["without_unit_id"], "file")
         yield f"Decisions without a unit_id stay, in {files}. None has one of these ids in its observation."

@@ -103,7 +103,7 @@ def replay_campaign(home: Home, days: int) -> Iterator[WindowOutcome]:
 
         def send(morning: datetime) -> tuple[float, float]:
             run_dag("campaign_send", morning, clock=morning + timedelta(seconds=1))
-            return customers.answer(morning)
+            return customers.respond(morning)
 
         pending_results = [send(windows[0].start)]
         for window in windows:

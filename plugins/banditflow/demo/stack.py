@@ -28,7 +28,7 @@ MAX_RESTARTS = 5
 START_SECONDS = 240
 STOP_SECONDS = 20
 # The log servers would listen on every interface, and one machine has no need of them.
-AIRFLOW_PARTS = {
+AIRFLOW_COMPONENTS = {
     "dag-processor": ["airflow", "dag-processor"],
     "scheduler": ["banditflow.demo.preloaded_airflow", "scheduler", "--skip-serve-logs"],
     "triggerer": ["airflow", "triggerer", "--skip-serve-logs"],
@@ -91,12 +91,12 @@ class Stack:
         self.start("execution-api-server", ["airflow", "api-server", "--apps", "execution", "--port", port])
         self.wait_until_responding(f"{self.url}/api/v2/monitor/health")
         self.wait_until_responding(f"{execution}health")
-        for part in AIRFLOW_PARTS:
-            self.start_part(part)
+        for name in AIRFLOW_COMPONENTS:
+            self.start_component(name)
 
-    def start_part(self, part: str) -> None:
-        """Start one of AIRFLOW_PARTS."""
-        self.start(part, AIRFLOW_PARTS[part])
+    def start_component(self, name: str) -> None:
+        """Start one of AIRFLOW_COMPONENTS."""
+        self.start(name, AIRFLOW_COMPONENTS[name])
 
     def start(self, name: str, module: Sequence[str]) -> None:
         """Run a Python module with its arguments, and log its output under `name`."""
@@ -123,15 +123,15 @@ class Stack:
             child.wait()
 
     def require_running(self) -> None:
-        """Raise if a process has stopped. Airflow's parts get a few restarts first, as in production."""
+        """Raise if a process has stopped. Airflow's components are first restarted a few times."""
         for name, child in list(self._children.items()):
             if child.poll() is None:
                 continue
-            if name in AIRFLOW_PARTS and self._restarts < MAX_RESTARTS:
+            if name in AIRFLOW_COMPONENTS and self._restarts < MAX_RESTARTS:
                 log.warning("The %s has stopped, and starts again. See %s.log.", name, self._logs / name)
                 self._restarts += 1
                 self.stop(name)
-                self.start_part(name)
+                self.start_component(name)
             else:
                 raise DataError(f"The {name} has stopped. See {self._logs / name}.log.")
 

@@ -131,7 +131,7 @@ class Customers:
         with closing(sqlite3.connect(path)) as database, database:  # commits, and then closes
             database.executescript(_TABLES).executemany("insert into customers values (?, ?, ?, ?)", rows)
 
-    def answer(self, sent_at: datetime) -> tuple[float, float]:
+    def respond(self, sent_at: datetime) -> tuple[float, float]:
         """Simulate orders and unsubscribes. Return the margin per customer, and the share of coupons."""
         random, total = self._random, 0.0
         with closing(sqlite3.connect(self._path)) as database, database:

@@ -11,7 +11,7 @@ from banditflow.logs.index import period_of
 from banditflow.logs.locations import QUERIES
 from banditflow.schema import Role
 from banditflow.storage.location import ListedFile, Location
-from banditflow.store.machine import spool_folders
+from banditflow.store.machine import spool_folders, spooled_role
 from banditflow.store.outputs import manifest_first
 from banditflow.store.store import Store
 
@@ -67,7 +67,7 @@ class ErasableFiles:
             for entry in manifest_first(self._walk(output, scope, scope.older_since, named_folders))
         ]
         files += [
-            ErasableFile(entry, "rewards" if ".rewards." in entry.location.name else "decisions")
+            ErasableFile(entry, spooled_role(entry.location.name))
             for spool in spool_folders(self._store)
             for entry in Location.of(str(spool)).entries()
             if entry.location.name.endswith(".jsonl")

@@ -22,7 +22,7 @@ from banditflow.schema import Role
 from banditflow.serving.log_lines import Line, encode
 from banditflow.serving.requests import RequestError
 from banditflow.storage.location import Location
-from banditflow.store.machine import SPOOLS, KnownStore, spool_folder, spool_folders
+from banditflow.store.machine import SPOOLS, KnownStore, spool_folder, spool_folders, spooled_role
 from banditflow.store.store import Store
 
 FILE_BYTES = 16 * 2**20
@@ -93,7 +93,8 @@ class Spool:
         for folder in spool_folders(self._store):
             with locked(folder / "shipping.lock"):
                 # Decisions go first, so that an erased unit's rewards are known as such.
-                for path in sorted(folder.glob("*.jsonl"), key=lambda path: (".rewards." in path.name, path)):
+                files = folder.glob("*.jsonl")
+                for path in sorted(files, key=lambda path: (spooled_role(path.name) == "rewards", path)):
                     self._ship_if_closed(path)
         self.measure()
 
@@ -144,7 +145,7 @@ class Spool:
     def _send(self, path: Path, content: bytes) -> None:
         """Deliver a file's lines. If only some get through, the file is left with the others."""
         name = path.name
-        role: Role = "rewards" if ".rewards." in name else "decisions"
+        role = spooled_role(name)
         # File it under the hour in its name, so that a file shipped twice overwrites itself.
         hour = "/".join(name.split("-")[:4])
         # Drop a last line without its newline: its request was never answered.

@@ -57,6 +57,11 @@ def spool_folders(store: Store) -> list[Path]:
     return [spool_folder(store), *([inside] if store.root.is_local and inside.is_dir() else [])]
 
 
+def spooled_role(name: str) -> Role:
+    """Return whether a spool's file of this name holds decisions or rewards."""
+    return "rewards" if ".rewards." in name else "decisions"
+
+
 class MachineMemory:
     """What this machine remembers of a store, in files.
 

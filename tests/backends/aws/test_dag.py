@@ -120,7 +120,7 @@ def test_a_run_through_a_live_triggerer(cloud, aws, tmp_path):
         run.clear("train")
         name = await_polling(2)
         airflow.stack.stop("triggerer")
-        airflow.stack.start_part("triggerer")
+        airflow.stack.start_component("triggerer")
         assert states() == ["Stopped", "Stopped", "InProgress"]
 
         aws.sagemaker.proceed.set()

@@ -133,13 +133,13 @@ class ApproveDeployOperator(ExperimentTask, ApprovalOperator):
         from banditflow.steps import evaluate
 
         store = task.store
-        parts = [evaluation.sentence, f"Served now: {store.ledger.state().serving}."]
+        paragraphs = [evaluation.sentence, f"Served now: {store.ledger.state().serving}."]
         if form.reason:
             one_line = " ".join(form.reason.replace("`", " ").split())  # so that it stays inside a code span
-            parts.append(f"Reason given: `{one_line}`")
-        parts += [f"- {line}" for line in evaluate.figures(store.outputs.get(evaluation.id))]
+            paragraphs.append(f"Reason given: `{one_line}`")
+        paragraphs += [f"- {line}" for line in evaluate.figures(store.outputs.get(evaluation.id))]
         self.subject = store.numbered(f"Serve {approval.serving}{', by force' if form.force else ''}?")
-        self.body = store.numbered("\n\n".join(parts))
+        self.body = store.numbered("\n\n".join(paragraphs))
 
     def _conclude(self, task: TaskTry, approval: Approval) -> Any:
         """Log the outcome. Anything but a yes ends this task here, with no result for `deploy`."""

@@ -57,13 +57,13 @@ def batch_decide_group(
     arguments |= {"features": features, "slots": slots}
     with TaskGroup(group_id, **group_options) as group:
         split = SplitBatchOperator(task_id="split", shards=shards, **arguments)
-        later: dict[str, Any] = {"config": config, "split": split.task_id}
-        score = ScoreShardOperator.partial(task_id="score", **later).expand(shard=split.output)
-        draw = DrawBatchOperator(task_id="draw", **later)
-        decide = DecideShardOperator.partial(task_id="decide", **later).expand(shard=draw.output)
+        common: dict[str, Any] = {"config": config, "split": split.task_id}
+        score = ScoreShardOperator.partial(task_id="score", **common).expand(shard=split.output)
+        draw = DrawBatchOperator(task_id="draw", **common)
+        decide = DecideShardOperator.partial(task_id="decide", **common).expand(shard=draw.output)
         write = WriteBatchOperator(task_id="write", split=split.task_id, **arguments)
-        log = LogShardOperator.partial(task_id="log", **later).expand(shard=write.output)
-        finish = FinishBatchOperator(task_id="finish", write=write.task_id, **later)
+        log = LogShardOperator.partial(task_id="log", **common).expand(shard=write.output)
+        finish = FinishBatchOperator(task_id="finish", write=write.task_id, **common)
         chain(split, score, draw, decide, write, log, finish)
     return group
 
@@ -76,24 +76,24 @@ class _RunningBatch:
         from banditflow.batch.stored_batch import require_known_store
 
         self.task = TaskTry(config, context)
-        self.store, self.split = self.task.store, self.task.instance.xcom_pull(task_ids=split, key="batch")
-        self.task.require_same_store(self.split["store"])
+        self.store, self.summary = self.task.store, self.task.instance.xcom_pull(task_ids=split, key="batch")
+        self.task.require_same_store(self.summary["store"])
         require_known_store(self.store)
-        self.attempt = Attempt.in_store(self.store.root, self.split["batch_id"], self.split["attempt"])
+        self.attempt = Attempt.in_store(self.store.root, self.summary["batch_id"], self.summary["attempt"])
 
     @cached_property
     def planned(self) -> "PlannedBatch | None":
         """The batch, unless it is published and so has nothing left to decide."""
         from banditflow.batch.planned_batch import PlannedBatch
 
-        is_published = self.store.outputs.find(self.split["batch_id"])
+        is_published = self.store.outputs.find(self.summary["batch_id"])
         return None if is_published else PlannedBatch(self.store, self.attempt)
 
     def stored(self) -> "StoredBatch":
         """Return the published batch."""
         from banditflow.batch.stored_batch import StoredBatch
 
-        return StoredBatch(self.store, self.store.outputs.get(self.split["batch_id"]), self.attempt)
+        return StoredBatch(self.store, self.store.outputs.get(self.summary["batch_id"]), self.attempt)
 
 
 def _shards(limit: int, partitions: int) -> Shards:
@@ -189,7 +189,7 @@ class DrawBatchOperator(_AfterSplitTask):
         if not batch.planned:
             return _shards(1, 0)
         batch.planned.draw()
-        return _shards(batch.split["shards"], len(batch.planned.plan.partitions))
+        return _shards(batch.summary["shards"], len(batch.planned.plan.partitions))
 
 
 class DecideShardOperator(_ShardTask):
@@ -220,14 +220,14 @@ class WriteBatchOperator(_AfterSplitTask, BatchTask):
         from banditflow.batch.decide import require_same_contexts, write_output
 
         batch = _RunningBatch(self.config, context, self.split)
-        split = batch.split
-        manifest = batch.planned.publish() if batch.planned else batch.store.outputs.get(split["batch_id"])
-        if split["contexts"]:  # another run may have published a batch of this name meanwhile
-            require_same_contexts(manifest, split["contexts"], split["name"])
+        summary = batch.summary
+        manifest = batch.planned.publish() if batch.planned else batch.store.outputs.get(summary["batch_id"])
+        if summary["contexts"]:  # another run may have published a batch of this name meanwhile
+            require_same_contexts(manifest, summary["contexts"], summary["name"])
         stored = batch.stored()
-        report = write_output(stored, self.options(batch.task), split["report"])
+        report = write_output(stored, self.options(batch.task), summary["report"])
         batch.task.instance.xcom_push("report", report)
-        return _shards(batch.split["shards"], 0 if stored.is_logged else len(stored.partitions))
+        return _shards(batch.summary["shards"], 0 if stored.is_logged else len(stored.partitions))
 
 
 class LogShardOperator(_ShardTask):

@@ -119,7 +119,7 @@ class TrainingWork(transfer.SpecWork):
         root, parent = self._store.root, getattr(self._spec, "parent", None)
         inputs = [output for output in self._spec.inputs if output != parent]
         manifest = transfer.scratch(self._store, name) / "inputs.manifest"
-        paths = [spec_path, *transfer.files_of(self._store, inputs)]
+        paths = [spec_path, *transfer.input_paths(self._store, inputs)]
         manifest.replace(json.dumps([{"prefix": f"{root}/"}, *paths]).encode())
         channels = [_channel("store", "ManifestFile", str(manifest))]
         if parent:

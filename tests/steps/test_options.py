@@ -15,7 +15,7 @@ from tests.rig import START, banditflow, hours
 def arguments_of(operator, model, form, in_loop, **fields):
     """Return what the operator goes by, in a run with this form."""
     task = operator(task_id="step", config="any.yaml", **fields)
-    task.loop = "" if in_loop else None
+    task.loop_prefix = "" if in_loop else None
     run = RunPlan(
         kind="manual", form=Form.from_params(form), window=hours(0), catch_up=True, training=hours(0)
     )

@@ -13,6 +13,7 @@ from banditflow.monitoring.condition import check_condition
 from banditflow.monitoring.parts import KnownParts, part_summaries
 from banditflow.steps import evaluate, join, scheduled_run
 from banditflow.steps.options import JoinOptions
+from banditflow.steps.outlier_search import find_outliers
 from banditflow.store.models import load_model
 from banditflow.store.reading import read_rows
 from banditflow.store.sources import source_of
@@ -99,6 +100,15 @@ def test_a_part_counts_once_it_closes_and_a_new_weight_needs_no_new_join(rig):
     join.run(with_sales(rig, weight=0.01).store, JoinOptions(hours(2), catch_up=True))
     assert [segment.join.id for segment in rig.state.timeline] == [segment.join.id for segment in timeline]
     assert favourite(rig, fit(rig).id) == "a"
+
+
+@pytest.mark.slow
+def test_compared_settings_clip_by_the_parts_that_the_rows_have(rig):
+    without_parts = rig.store.experiment.rewards
+    with_sales(rig).log("rewards", [reward("0-0", 1e6, 70)], 0)
+    joined_hours(rig, 0, 1, 2)
+    ranges = [source_of(rig.state.timeline[0]).row_range()]
+    assert find_outliers(rig.store, rig.state, ranges, without_parts).usual == (0, 6)  # a click and a sale
 
 
 def test_an_open_part_is_expected_to_earn_what_it_did_even_if_that_is_rare():

@@ -20,7 +20,7 @@ from banditflow.store.assignments.assignments import Assignments
 from banditflow.store.catalogues import old_read_results, versions_in_use, with_bases
 from banditflow.store.erasure_progress import describe_left
 from banditflow.store.ledger.format import MANIFEST
-from banditflow.store.ledger.records import ELSEWHERE, Import, Join, Model, Pruning
+from banditflow.store.ledger.records import BASELINE, Import, Join, Model, Pruning
 from banditflow.store.ledger.state import State
 from banditflow.store.log_format import log_format_of
 from banditflow.store.outputs import folder_of, manifest_first
@@ -234,15 +234,8 @@ def _cutoff(store: Store, state: State) -> datetime:
 def _needed_models(state: State, fresh: set[str]) -> set[str]:
     """Return the served models, and those that are recent, adopted or could be rolled back to."""
     usable = {model.id: model for model in state.newest_first() if not state.learned_erased(model)}
-    once_live = dict.fromkeys(deployment.serving.live for deployment in reversed(state.deployments))
-    fallbacks = [
-        name
-        for name in once_live
-        if name and name in usable and name not in state.rolled_back and name != state.serving.live
-    ]
-    adopted = (
-        model.id for model in usable.values() if all(span.dataset == ELSEWHERE for span in model.learned)
-    )
+    fallbacks = [model_id for model_id in state.rollback_targets() if model_id != BASELINE]
+    adopted = (model.id for model in usable.values() if model.is_adopted)
     newest = list(usable)[:NEWEST_MODELS]
     return {*state.serving.models, *fallbacks[:ROLLBACKS], *newest, *adopted, *fresh & usable.keys()}
 

@@ -43,7 +43,8 @@ def explain(
     """
     model = _live_or_newest(store) if model_id is None else store.ledger.model(model_id)
     policy, ranges = _load(store, model.id), [source.row_range() for source in _sources(store)]
-    if not len(contexts := sample_newest(store, ranges, EXPLAINED_ROWS).examples().contexts):
+    sample = sample_newest(store, ranges, EXPLAINED_ROWS, store.experiment.train.memory_mb)
+    if not len(contexts := sample.examples().contexts):
         raise NoRowsError("There are no rows to explain it by. Join or import some first.")
     result = {"model_id": model.id, "rows": len(contexts)}
     result |= importance.explain(policy, contexts, EXPLAINED_CELLS).model_dump()
@@ -68,12 +69,13 @@ def compare(store: Store, others: Mapping[str, Experiment] | Mapping[str, str]) 
     """
     sources, experiment, state = _sources(store), store.experiment, store.ledger.state()
     load: Callable[[Any], ModelPolicy]
+    rival_source: Experiment | str
     if all(isinstance(other, Experiment) for other in others.values()):
         training = [source.row_range(experiment.split) for source in sources]
         test_ranges = [source.row_range(above=experiment.split) for source in with_all_parts(sources)]
         learned = [row_range.as_learned() for row_range in training]
         load = partial(_train, store, ranges=training)
-        incumbent: tuple[str, Any] = "the present settings", experiment
+        rival_name, rival_source = "the present settings", experiment
     else:
         live = _live_or_newest(store)
         models = [live, *(store.ledger.model(str(other)) for other in others.values())]
@@ -83,7 +85,7 @@ def compare(store: Store, others: Mapping[str, Experiment] | Mapping[str, str]) 
             for source in with_all_parts(sources)
             for row_range in unlearned(source.row_range(), learned)
         ]
-        incumbent, load = (live.id, live.id), partial(_load, store)
+        rival_name, rival_source, load = live.id, live.id, partial(_load, store)
     memory_mb, units = experiment.train.memory_mb, learned_units(store, state, test_ranges, learned)
     duplicates = possible_duplicates(store, state, test_ranges, learned)
     read = partial(read_rows, store, without_units=units, memory_mb=memory_mb, action_bytes=ACTION_BYTES)
@@ -100,21 +102,21 @@ def compare(store: Store, others: Mapping[str, Experiment] | Mapping[str, str]) 
     )
     evidence = Evidence(rows, None, [source.span for source in sources if source.dataset == LOGS])
     rules = JudgementRules(clip, 0, STANDARD_ERRORS, {}, memory_mb)
-    rival = incumbent[0], load(incumbent[1])
+    rival = rival_name, load(rival_source)
     ranking = [
-        _ranked(name, rival[0], judge(evidence, (name, load(other)), rival, rules).comparison)
+        _ranking_entry(name, rival_name, judge(evidence, (name, load(other)), rival, rules).comparison)
         for name, other in others.items()
     ]
     return sorted(ranking, key=lambda entry: -entry["gain"]["value"])
 
 
-def _ranked(name: str, incumbent: str, gain: Comparison) -> dict[str, Any]:
+def _ranking_entry(name: str, rival_name: str, gain: Comparison) -> dict[str, Any]:
     verdict = "is better" if gain.low > 0 else "is worse" if gain.high < 0 else "cannot be told apart"
     return {
         "name": name,
         "gain": {"value": gain.difference, "low": gain.low, "high": gain.high},
         "rows": gain.rows,
-        "sentence": f"{name} {verdict}: it earns {gain.difference:+z.1%} against {incumbent} (between "
+        "sentence": f"{name} {verdict}: it earns {gain.difference:+z.1%} against {rival_name} (between "
         f"{gain.low:+z.1%} and {gain.high:+z.1%}) on {gain.rows:,} decisions that neither learned.",
     }
 

@@ -33,7 +33,7 @@ class Outliers:
 
     @property
     def usual(self) -> Range | None:
-        """The range for a spec, which needs none unless there is an outlier."""
+        """The range to clip rewards to, or None if there is no outlier."""
         return (self.low, self.high) if self.values else None
 
     def misjudged_by(self, store: Store, model: Model) -> str | None:
@@ -49,14 +49,17 @@ class Outliers:
 def find_outliers(
     store: Store, state: State, ranges: Sequence[RowRange], settings: Rewards | None = None
 ) -> Outliers:
-    """Find the outliers in the imports among `ranges`, and in every usable window up to their end."""
+    """Find the outliers in the imports among `ranges`, and in every usable window up to their end.
+
+    Other `settings` give only `cap` and `outliers`, since the rows always have the experiment's own reward.
+    """
     settings = settings or store.experiment.rewards
     if settings.keeps_outliers or not ranges:
         return Outliers()
     cap = np.inf if settings.cap is None else settings.cap
     until = Span(start=EPOCH, end=max(row_range.end for row_range in ranges))
     segments = state.usable_with_rows(until)
-    known = KnownParts(store.experiment.model_copy(update={"rewards": settings}), state)
+    known = KnownParts(store.experiment, state)
     bounds = {
         segment.join.id: _reward_range(segment.join, known.of(segment.join.id)) for segment in segments[::-1]
     }
@@ -64,7 +67,7 @@ def find_outliers(
     inexact = {join_id for join_id, (_, is_exact) in bounds.items() if not is_exact}
     largest_first = sorted(extremes, key=lambda join_id: -np.abs(extremes[join_id]).max())
     imports = [row_range.unsplit() for row_range in ranges if row_range.dataset != LOGS]
-    by_unit = settings.credit == "equal"
+    by_unit = store.experiment.rewards.credit == "equal"
     # A join's extremes may lie in a part of it that is excluded or superseded.
     partly_used = {segment.join.id for segment in segments if segment.span != segment.join.span}
 

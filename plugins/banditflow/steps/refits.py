@@ -13,7 +13,7 @@ from banditflow.monitoring.joins import reward_totals
 from banditflow.monitoring.parts import KnownParts
 from banditflow.steps.eligibility import why_barred, why_outdated
 from banditflow.steps.rollback import with_descendants
-from banditflow.store.ledger.records import BASELINE, ELSEWHERE, LOGS, Import, Model
+from banditflow.store.ledger.records import BASELINE, LOGS, Import, Model
 from banditflow.store.ledger.state import Segment, State
 from banditflow.store.reward_parts import PLAIN
 from banditflow.store.rows import RowRange
@@ -78,8 +78,8 @@ def basis_of_model(store: Store, state: State, model: Model, rival_id: str | Non
     basis = basis_of(store.experiment.gate, state, TrainingSetup.of(model), rival_id)
     if basis != "refit" or not rival_id:
         return basis
-    if all(span.dataset == ELSEWHERE for span in model.learned):
-        return "chosen_data"  # adopted, not trained
+    if model.is_adopted:
+        return "chosen_data"
     rival = state.models[rival_id]
     is_newer = (model.learned_until, model.as_of) > (rival.learned_until, rival.as_of)
     is_refit = not why_outdated(state, model) and (is_newer or why_outdated(state, rival))

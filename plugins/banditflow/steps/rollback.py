@@ -53,7 +53,7 @@ def plan(state: State, to: str | None, bad: str | datetime | None) -> Rollback |
     elif is_canary:
         target = serving.live
     else:
-        target = _previous(state, live_history, at_fault)
+        target = _previous(state, at_fault)
     if target and target not in (*live_history, BASELINE):
         raise ConfigError(f"{target} has never been live, so it is no rollback. Deploy it instead.")
     since = takewhile(lambda model_id: model_id != target, reversed(live_history))
@@ -76,15 +76,12 @@ def _not_live(state: State, bad: str) -> NotLiveError:
     )
 
 
-def _previous(state: State, live_history: list[str | None], at_fault: Collection[str]) -> str:
+def _previous(state: State, at_fault: Collection[str]) -> str:
     """Return the last live model that may still be served."""
-    live, advice = state.serving.live, ""
-    ruled_out = {live, *at_fault, *state.rolled_back}
-    for model_id in reversed(live_history):
-        model = state.models.get(model_id or "")
-        is_servable = model_id == BASELINE or (model and not state.learned_erased(model))
-        if model_id and is_servable and model_id not in ruled_out:
+    for model_id in state.rollback_targets():
+        if model_id not in at_fault:
             return model_id
+    live, advice = state.serving.live, ""
     if state.serving.canary:
         advice += f" To end only the canary, give `--to {live or UNIFORM}`."
     if live:

@@ -173,8 +173,8 @@ def settings_of(store: Store, candidate: TrialConfig) -> str:
 def has_current_settings(store: Store, model: Model) -> bool:
     """Return whether the model has this file's settings. Another file may share the store to try others."""
     experiment = store.experiment
-    if model.parent is None and all(span.dataset == ELSEWHERE for span in model.learned):
-        return True  # adopted, not trained
+    if model.is_adopted:
+        return True
     splits = {span.split for span in model.learned}
     if model.configured_split not in (None, experiment.split) and splits != {experiment.split}:
         return False

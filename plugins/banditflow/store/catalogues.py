@@ -33,7 +33,7 @@ from banditflow.store.outputs import Manifest
 from banditflow.store.store import Store, StoreFiles
 from banditflow.tables.items import read_items
 
-# Changes count from the last whole version, so they grow. These are multiples of that version's bytes.
+# All items are stored again once one file of changes, or all of them, exceed these multiples of the base.
 MAX_CHANGES, MAX_ALL_CHANGES = 0.5, 4
 _Menu = tuple[str, ...]
 

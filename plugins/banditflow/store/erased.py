@@ -192,13 +192,13 @@ class ErasedLineFilter:
     def __init__(self, root: Location) -> None:
         self._root = root
         self._erased: Erased | None = None
-        self._units_applied = 0  # how many units were erased at the last `apply`
+        self._version_applied = ""  # of the erased units, at the last `apply`
         self._has_reported = False
 
     def apply(self, lines: bytes, filtered_by: str = "") -> bytes:
         """Return the lines that may be logged. `filtered_by` is a version that they have passed already."""
-        self._units_applied = self._refresh_and_count()
-        if not (erased := self._erased) or erased.version == filtered_by:
+        self._version_applied = self._current_version()
+        if not (erased := self._erased) or self._version_applied == filtered_by:
             return lines
         if len(remaining := erased.without(lines)) < len(lines):
             log.info("%d lines of erased units are not logged.", lines.count(b"\n") - remaining.count(b"\n"))
@@ -210,9 +210,10 @@ class ErasedLineFilter:
 
     def has_changed(self) -> bool:
         """Return whether further units have been erased since the last `apply`."""
-        return self._refresh_and_count() != self._units_applied
+        return self._current_version() != self._version_applied
 
-    def _refresh_and_count(self) -> int:
+    def _current_version(self) -> str:
+        """Refresh, and return `Erased.version`, or "" while nobody is erased."""
         try:
             if self._erased is None:
                 self._erased = Erased(self._root)
@@ -220,7 +221,7 @@ class ErasedLineFilter:
                 self._erased.refresh()
         except PermissionError as error:  # go on unfiltered, since a full spool would stop serving
             self._report(error)
-        return len(self._erased.units) if self._erased else 0
+        return self._erased.version if self._erased else ""
 
     def _report(self, error: PermissionError) -> None:
         if not self._has_reported:

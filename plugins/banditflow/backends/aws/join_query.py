@@ -7,7 +7,7 @@ from banditflow.jobs.join.amounts import SQL_VALUES
 from banditflow.jobs.join.spec import JoinSpec
 from banditflow.jobs.join.sql import fill, literal, script
 from banditflow.logs.time_sql import with_times
-from banditflow.schema import CARRIED, MAX_LINE_BYTES
+from banditflow.schema import CARRIED
 from banditflow.store.erased import Erased
 from banditflow.store.ledger.profile import DELAY_EDGES
 from banditflow.times import Zones
@@ -58,7 +58,7 @@ _READERS = {"name": _TEXT, "integer": f"try_cast(round({_NUMBER}) AS bigint)", *
 
 def times_query(zones: Zones, table: str, job: str) -> str:
     """Return the query that finds the times in a job's log files."""
-    values = {"actions": "'null'", "by_unit": "false", "max_line": MAX_LINE_BYTES}
+    values = {"actions": "'null'", "by_unit": "false"}
     return _query(["lines", "times"], zones, table, job, values, macros={})
 
 

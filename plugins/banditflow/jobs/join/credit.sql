@@ -20,7 +20,7 @@ WITH metric_lists AS (
 SELECT event_id, time_ms, observation, actions, action_features, action, action_prob, action_probs,
     coalesce(c.reward, getvariable('default')) AS reward, coalesce(c.rewards, 0) AS rewards, c.delay AS reward_delay_ms,
     coalesce(sample_prob, draw_of(coalesce(nullif(unit_id, ''), event_id))) AS sample_prob,
-    slate, [one[3] FOR one IN named] AS credited, [one[2] FOR one IN named] AS credits,
+    slate, [entry[3] FOR entry IN named] AS credited, [entry[2] FOR entry IN named] AS credits,
     @carried joined@ @metrics@ @slate_metrics@
 FROM (
     SELECT decision, event_id, time_ms, observation, actions, action_features, action, action_prob, action_probs,

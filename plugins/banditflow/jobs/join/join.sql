@@ -19,7 +19,7 @@ CREATE MACRO eligible(actions) AS coalesce(actions, to_json(getvariable('actions
 RESET disabled_optimizers;  -- which an earlier join in this engine has set, below
 
 -- Find the ids with several lines, so that only those few are compared. A hash collision just adds a comparison.
-CREATE TABLE repeated AS
+CREATE TABLE keys_to_compare AS
 SELECT hash(event_id, kind) AS key FROM lines WHERE kind IN ('decision', 'reward') GROUP BY key HAVING count(*) > 1;
 
 CREATE TABLE decision_copies AS
@@ -27,7 +27,7 @@ WITH copies AS (
     SELECT lines.id, event_id, time, catalogue_version, rank, (
         json_normalize(observation), eligible(actions), json_normalize(action_features), action, action_prob, action_probs,
         @carried compared@, sample_prob, json_normalize(slate)) AS content
-    FROM lines SEMI JOIN repeated ON key = hash(event_id, kind) JOIN ranks USING (file) WHERE kind = 'decision'
+    FROM lines SEMI JOIN keys_to_compare ON key = hash(event_id, kind) JOIN ranks USING (file) WHERE kind = 'decision'
 )
 SELECT id, count(DISTINCT content) FILTER (in_reach(time)) OVER (PARTITION BY event_id) > 1 AS conflicting,
     row_number() OVER (PARTITION BY event_id ORDER BY NOT in_reach(time), time, catalogue_version, rank, id) > 1 AS copy
@@ -49,10 +49,10 @@ DELETE FROM repeats WHERE event_id IN (SELECT event_id FROM lines SEMI JOIN repe
 
 -- These two are tables, since DuckDB would overestimate the rows of a view and plan the joins badly.
 CREATE TABLE not_shown AS SELECT event_id, time, day_end FROM lines WHERE kind = 'not_shown';
-CREATE TABLE repeated_rewards AS
+CREATE TABLE rewards_to_compare AS
 SELECT id, rank, event_id, time, day_end, reward, metric, action, reward_id, stamped, raw,
     coalesce(first_id, event_id) AS decision_id, first_ms
-FROM lines SEMI JOIN repeated ON key = hash(event_id, kind) JOIN ranks USING (file) LEFT JOIN repeats USING (event_id)
+FROM lines SEMI JOIN keys_to_compare ON key = hash(event_id, kind) JOIN ranks USING (file) LEFT JOIN repeats USING (event_id)
 WHERE kind = 'reward';
 
 -- The decisions whose action a repeat showed within the wait.
@@ -86,7 +86,7 @@ CREATE TABLE reward_copies AS
 WITH compared AS (
     SELECT r.*, (reward, other_fields(raw, 'event_id')) AS content,
         coalesce(d.time, first_ms) AS decided, too_early(earned_at(r.time, day_end, decided) - decided) AS early
-    FROM repeated_rewards AS r LEFT JOIN (FROM decided WHERE NOT copy) AS d ON d.event_id = decision_id
+    FROM rewards_to_compare AS r LEFT JOIN (FROM decided WHERE NOT copy) AS d ON d.event_id = decision_id
 )
 SELECT id, CASE WHEN row_number() OVER copies = 1 THEN NULL
     WHEN content = first_value(content) OVER copies THEN 'rewards_duplicate' ELSE 'rewards_conflicting' END AS fate

@@ -15,7 +15,7 @@ from banditflow.jobs.join.sql import fill, literal, script
 from banditflow.logs.lines import LogSource, log_lines, register_lines
 from banditflow.logs.time_scan import FileTimes, NewFile, scan, times_by_file
 from banditflow.logs.time_sql import with_duckdb_times
-from banditflow.schema import FIELDS, MAX_ACTIONS, MAX_LINE_BYTES
+from banditflow.schema import FIELDS
 from banditflow.storage.digests import digest
 from banditflow.storage.duckdb_engine import Connection, database
 from banditflow.times import Span
@@ -123,8 +123,6 @@ class LineParser:
             "fields": _FIELDS,
             "by_unit": log_format.by_unit,
             "timed": with_duckdb_times("stamped", log_format.zones),
-            "max_line": MAX_LINE_BYTES,
-            "max_actions": MAX_ACTIONS,
         }
         connection.execute(fill(script("lines.sql"), values))
         if sum(map(unpacked_size, sources)) <= MAX_BYTES_IN_MEMORY:

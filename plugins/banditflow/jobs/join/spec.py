@@ -22,7 +22,7 @@ from banditflow.jobs.spec import Spec
 from banditflow.logs.from_tables import is_table
 from banditflow.logs.lines import LogSource
 from banditflow.logs.selection import LogFile
-from banditflow.schema import CARRIED, CATALOGUE_VERSION, MAX_ACTIONS, MAX_LINE_BYTES
+from banditflow.schema import CARRIED, CATALOGUE_VERSION
 from banditflow.storage.duckdb_engine import database, one_thread
 from banditflow.store.erased import Erased
 from banditflow.store.ledger.profile import Profile
@@ -248,8 +248,6 @@ class JoinSpec(Spec):
             "reach_end": to_ms(self.reach.end),
             "wait": self.wait_ms,
             "early": self.early_ms,
-            "max_line": MAX_LINE_BYTES,
-            "max_actions": MAX_ACTIONS,
         }
 
     def run(self, files: StoreFiles, folder: Path) -> JoinResult:
@@ -290,7 +288,7 @@ class JoinSpec(Spec):
             **self.metric_rules,
         }
         if erased:
-            connection.register("erased", pa.table({"mark": list(erased.units)}))
+            connection.register("erased", pa.table({"hashed_id": list(erased.units)}))
             values["erased"] = f"sha256({literal(erased.salt)} || unit_id) IN (FROM erased)"
         connection.execute(fill(script("join.sql"), values))
         if self.credit:

@@ -4,9 +4,23 @@ import re
 from collections.abc import Callable, Mapping
 from importlib.resources import files
 
-from banditflow.schema import CARRIED, FIELDS, MAX_REWARD, MAX_SLOTS, MIN_PROBABILITY
+from banditflow.schema import (
+    CARRIED,
+    FIELDS,
+    MAX_ACTIONS,
+    MAX_LINE_BYTES,
+    MAX_REWARD,
+    MAX_SLOTS,
+    MIN_PROBABILITY,
+)
 
-_LIMITS = {"max_reward": f"{MAX_REWARD:e}", "min_probability": f"{MIN_PROBABILITY:e}", "max_slots": MAX_SLOTS}
+_LIMITS = {
+    "max_actions": MAX_ACTIONS,
+    "max_line": MAX_LINE_BYTES,
+    "max_reward": f"{MAX_REWARD:e}",
+    "min_probability": f"{MIN_PROBABILITY:e}",
+    "max_slots": MAX_SLOTS,
+}
 _CARRIED_TEMPLATES = {
     "name": "{0}",
     "parsed": "j.{0}",

@@ -26,7 +26,7 @@ WITH eligible_decisions AS (
     FROM decided
     WHERE in_reach(time) AND NOT copy AND conflicting IS NOT TRUE AND id NOT IN (SELECT decision FROM notices WHERE applies)
 )
-SELECT *, row_number() OVER (PARTITION BY unit_id, item ORDER BY time, event_id) AS place
+SELECT *, row_number() OVER (PARTITION BY unit_id, item ORDER BY time, event_id) AS ordinal
 FROM eligible_decisions SEMI JOIN orders USING (unit_id, item);
 
 -- An order with a date alone takes the time of that day's decision.
@@ -36,10 +36,10 @@ FROM (FROM orders WHERE day_end IS NOT NULL) AS o
 JOIN ranked AS d ON d.unit_id = o.unit_id AND d.item = o.item AND d.time BETWEEN o.time AND o.day_end
 GROUP BY line;
 
--- `first` and `last` are the places in `ranked` of the decisions that earn an order. Such an order has no status yet.
+-- `first` and `last` are the ordinals in `ranked` of the decisions that earn an order. Such an order has no status yet.
 CREATE TABLE attributed AS
 WITH instants AS (
-    SELECT unit_id, item, time, min(place) AS first, max(place) AS last FROM ranked GROUP BY ALL
+    SELECT unit_id, item, time, min(ordinal) AS first, max(ordinal) AS last FROM ranked GROUP BY ALL
 ), timed AS (
     SELECT orders.* REPLACE (coalesce(same_day.time, orders.time) AS time),
         CASE WHEN same_day.decisions > 1 THEN same_day.inside END AS is_ambiguous_here
@@ -69,12 +69,12 @@ FROM spans;
 -- A row for each of the window's decisions that earns an order, with its equal share.
 CREATE TABLE order_shares AS
 SELECT line, decision, o.time, reward / (last - first + 1) AS reward, metric, action, o.time - d.time AS delay,
-    true AS for_window, place = min(place) OVER (PARTITION BY line) AS is_line, CASE
+    true AS for_window, ordinal = min(ordinal) OVER (PARTITION BY line) AS is_line, CASE
     WHEN metric IS NULL THEN CASE WHEN is_slate AND action IS NULL THEN 'rewards_unplaced' ELSE 'rewards_used' END
     WHEN metric IN getvariable('metrics') THEN 'metrics_used'
     ELSE 'metrics_unnamed' END AS fate
-FROM (SELECT * EXCLUDE (fate), unnest(generate_series(first, last)) AS place FROM attributed WHERE fate IS NULL) AS o
-JOIN ranked AS d USING (unit_id, item, place) WHERE d.inside;
+FROM (SELECT * EXCLUDE (fate), unnest(generate_series(first, last)) AS ordinal FROM attributed WHERE fate IS NULL) AS o
+JOIN ranked AS d USING (unit_id, item, ordinal) WHERE d.inside;
 
 CREATE OR REPLACE VIEW shares AS
 FROM shares_by_event UNION ALL BY NAME

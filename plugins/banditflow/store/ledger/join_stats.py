@@ -20,8 +20,8 @@ class WindowStats(Record):
 
     model_id: str | None = None  # that was live for most decisions, if it is one of ours
     explore: float = 0  # the share that recovery spread evenly
-    reward: tuple[float, float] | None = None  # without that share, if there was one
-    edge: tuple[float, float] | None = None  # how far predicted reward ranked the seen: 1 fully, 0 not at all
+    reward: tuple[float, float] | None = None  # the mean reward, without the exploring share
+    edge: tuple[float, float] | None = None  # the calibration slope: 1 if predictions hold, 0 if useless
     reversed_edge: float | None = None  # what that would be if the avoided actions had become the best
     uniform: tuple[float, float] = (0, 0)  # a uniform choice's reward, and how many rows that is worth
     menu_size: float = 0  # on average

@@ -157,6 +157,11 @@ class Model(Record):
         """The end of the newest data that it learned."""
         return max((span.end for span in self.learned), default=EPOCH)
 
+    @property
+    def is_adopted(self) -> bool:
+        """Whether it was trained by another system, and has learned nothing here."""
+        return all(span.dataset == ELSEWHERE for span in self.learned)
+
 
 class Trial(Record):
     """The training of one candidate. It is recorded again at each change."""

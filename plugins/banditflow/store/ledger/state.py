@@ -12,6 +12,7 @@ from banditflow.formatting import with_model_numbers
 from banditflow.store.ledger.approval import Approval
 from banditflow.store.ledger.format import FORMAT, Record
 from banditflow.store.ledger.records import (
+    BASELINE,
     LOGS,
     Alert,
     Choice,
@@ -167,6 +168,13 @@ class State(BaseModel):
     def learned_erased(self, model: Model) -> bool:
         """Return whether the model learned from units that have been erased since."""
         return any(erasure.touches(model) for erasure in self.erasures.values())
+
+    def rollback_targets(self) -> list[str]:
+        """Return the earlier live models, or the baseline, that may still be served, the latest first."""
+        servable = {BASELINE, *(model.id for model in self.models.values() if not self.learned_erased(model))}
+        allowed = servable - self.rolled_back - {self.serving.live}
+        once_live = dict.fromkeys(change.serving.live for change in reversed(self.deployments))
+        return [model_id for model_id in once_live if model_id and model_id in allowed]
 
     def newest_first(self) -> list[Model]:
         """Return the models by the age of their data, so that a backfill's models do not come first."""

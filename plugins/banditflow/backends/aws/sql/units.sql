@@ -1,5 +1,5 @@
 -- The rules of jobs/join/units.sql. An order is a reward that names a unit.
--- A unit's decisions are numbered by time, in `place`, and an order gets a row for each decision that earns it.
+-- A unit's decisions are numbered by time, in `ordinal`, and an order gets a row for each decision that earns it.
 , with_competitors AS (
     -- `competitor_id` is the id of a decision that competes for the orders of its unit.
     SELECT *, CASE WHEN kind = 'decision' AND fate IN ('used', 'competitor') AND unit_id <> '' THEN id END AS competitor_id,
@@ -50,15 +50,15 @@
         CASE WHEN credit_status = 'earned' THEN least(last_winner, last_inside) ELSE line_place END AS high
     FROM with_credit_status
 ), shared AS (
-    SELECT *, place = low AS is_line, CASE WHEN is_earned THEN amount / winners ELSE amount END AS share,
-        CASE WHEN is_earned AND place = low THEN amount * (1 - CAST(high - low + 1 AS double) / winners) ELSE 0e0 END AS elsewhere,
-        CASE WHEN is_earned THEN max(competitor_id) OVER (PARTITION BY unit, item, place) ELSE id END AS decision,
-        CASE WHEN is_earned THEN max(CASE WHEN competitor_id IS NOT NULL THEN earned_ms END) OVER (PARTITION BY unit, item, place)
+    SELECT *, ordinal = low AS is_line, CASE WHEN is_earned THEN amount / winners ELSE amount END AS share,
+        CASE WHEN is_earned AND ordinal = low THEN amount * (1 - CAST(high - low + 1 AS double) / winners) ELSE 0e0 END AS elsewhere,
+        CASE WHEN is_earned THEN max(competitor_id) OVER (PARTITION BY unit, item, ordinal) ELSE id END AS decision,
+        CASE WHEN is_earned THEN max(CASE WHEN competitor_id IS NOT NULL THEN earned_ms END) OVER (PARTITION BY unit, item, ordinal)
             WHEN fate = 'order' THEN latest_ms ELSE decided END AS decided_ms,
-        count(CASE WHEN competitor_id IS NOT NULL THEN slate END) OVER (PARTITION BY unit, item, place) > 0 AS for_slate
+        count(CASE WHEN competitor_id IS NOT NULL THEN slate END) OVER (PARTITION BY unit, item, ordinal) > 0 AS for_slate
     FROM with_winners  -- a sequence holds 10,000 numbers at most
     CROSS JOIN UNNEST(sequence(low, high, 10000)) AS runs (run)
-    CROSS JOIN UNNEST(sequence(run, least(run + 9999, high))) AS places (place)
+    CROSS JOIN UNNEST(sequence(run, least(run + 9999, high))) AS ordinals (ordinal)
 ), credited AS (
     SELECT *, CASE WHEN NOT is_earned THEN credit_status
         WHEN metric IS NOT NULL THEN CASE WHEN contains(@metric_names@, metric) THEN 'used' ELSE 'metrics_unnamed' END

@@ -88,7 +88,7 @@ class Log:
 
         def learned(log: Log) -> Block:
             """The candidate has learned all earlier windows, and the live model all but the last."""
-            return replace(block(log), learners=1.0 + (log.windows < log.windows.max()))
+            return replace(block(log), times_learned=1.0 + (log.windows < log.windows.max()))
 
         return compare_blocks(
             [block(self)],

@@ -64,6 +64,18 @@ def test_importance_is_the_share_of_choices_that_a_donor_changes():
         assert permutation_importance(ByBalance(), contexts, probabilities, [keys], donors) == share
 
 
+class ByAddress(UniformPolicy):
+    def probabilities(self, contexts):
+        return np.eye(2)[[int("ann@" in str(row)) for row in contexts.observations]]
+
+
+def test_an_explanation_names_no_email_address_however_common():
+    rows = [{"@id": "ann@example.com"}, {"@id": "guest"}, {"@id": "guest", "ann@example.com": 1}] * 40
+    explanation = explain(ByAddress(), Contexts(rows, [("a", "b")] * 120, [None] * 120), 1000)
+    assert list(explanation.importances) == ["@id"]
+    assert [audience.who for audience in explanation.audiences] == ["all", "@id is guest"]
+
+
 def test_a_policy_that_heeds_nothing_has_no_ranking():
     assert explain(UniformPolicy(), Contexts([[1], [2]], [("a", "b")] * 2, [None] * 2), 100).importances == {}
 

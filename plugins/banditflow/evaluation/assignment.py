@@ -12,7 +12,7 @@ from banditflow.features.arrays import Floats, Indices, Mask
 
 LOG_E_THRESHOLD = np.log(10_000)  # the log e-value above which a test rejects
 KEPT_SHARES = np.array([0.1, 0.5, 0.95])  # of repeat visits that might keep their action
-PRIOR_ROWS = 2
+PRIOR_ROWS = 2  # the concentration of the Dirichlet prior on a group's mix of actions
 
 
 def units_repeat_actions(same: Mask, probability: Floats) -> bool:
@@ -24,8 +24,9 @@ def units_repeat_actions(same: Mask, probability: Floats) -> bool:
 def predictability(actions: Indices, probability: Floats, overall: Floats) -> tuple[float, float]:
     """Measure how much better a group's mix of actions predicts its rows than their probabilities do.
 
-    Return the log e-value, and the log loss that it is a part of. The mix must also beat the `overall` shares
-    of the actions, so that probabilities which are off in every row blame no group of rows.
+    Return the log e-value, which is the log loss that the mix saves, and the log loss without the mix. That
+    is the lower of the losses of the probabilities and of the `overall` shares of the actions, so that no
+    group stands out where the probabilities are wrong in every row.
     """
     counts, prior = np.bincount(actions, minlength=len(overall)), PRIOR_ROWS * overall
     taken = counts > 0

@@ -41,7 +41,7 @@ class Gain(BaseModel):
     value: float
     error: float
     logged: float  # the size of the mean reward in these rows
-    moved: float
+    moved: float  # this and the next are the means of WeightedSample's
     unsupported: float
 
     @classmethod

@@ -21,8 +21,8 @@ class Logged:
     chosen: Indices  # the column of the action taken
     probability: Floats  # with which it was taken
     reward: Floats
-    predicted: Floats  # the matrix of a reward model that learned none of these rows
-    served: Floats | None = None  # the matrix sampled from; NaN in rows that did not log it
+    predicted: Floats  # every action's reward, by a model that learned none of these rows
+    served: Floats | None = None  # the logging policy's distributions; NaN in rows that did not log theirs
 
     def __len__(self) -> int:
         return len(self.reward)

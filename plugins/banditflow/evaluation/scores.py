@@ -25,7 +25,7 @@ class Block:
     counts: Floats  # each row stands for this many equal ones
     units: Floats | None = None  # the number of each row's unit; NaN if it names none
     windows: Floats | None = None  # the number of each row's window
-    learners: Floats | None = None  # how many of the models have learned it; by default, none
+    times_learned: Floats | None = None  # how many of the models have learned the row; by default, none
     groups: Floats | None = None  # in a sample, each row's row group, as `variance_of_groups` takes them
     cap: float = CAP  # on any weight
 
@@ -238,9 +238,9 @@ def _changes(block: Block, min_probability: float) -> Floats:
         change.max(axis=1) / min_probability,
         -change.min(axis=1) / min_probability,
     ]
-    # The logger's own weight is always 1, and what is moved from it is on average the weight below 0.
-    of_logger = [np.maximum(-weight, 0), block.candidate.max(axis=1) / min_probability, np.ones(len(weight))]
-    return np.vstack([weight, np.where(np.isnan(known), of_logger, known), logged.reward, block.counts])
+    # The logging policy's weight is always 1, and what is moved from it is on average the weight below 0.
+    fallback = [np.maximum(-weight, 0), block.candidate.max(axis=1) / min_probability, np.ones(len(weight))]
+    return np.vstack([weight, np.where(np.isnan(known), fallback, known), logged.reward, block.counts])
 
 
 def _sums(
@@ -251,7 +251,7 @@ def _sums(
     expected: Floats | float,
     counts: Floats,
 ) -> Floats:
-    """Sum up some probability mass: how much it is, the reward predicted for it, and what it earned."""
+    """Return the sums for `_corrected_value`: of a probability mass, its predicted reward and residuals."""
     residual = reward - expected
     weighted = (weight * value for value in (expected, residual, residual**2))
     terms = mass, predicted, weight**2, weight, *weighted

@@ -20,10 +20,11 @@ def variance_of_windows(evidence: Sequence[Block], earlier: Sequence[Block]) -> 
     if len(windows) < MIN_WINDOWS:
         return 0
     gains, variances = np.array([_gain(blocks) for blocks in windows]).T
-    learners = np.array([0 if blocks[0].learners is None else blocks[0].learners[0] for blocks in windows])
+    firsts = (blocks[0].times_learned for blocks in windows)
+    times_learned = np.array([0 if first is None else first[0] for first in firsts])
     rows = np.array([sum(block.counts.sum() for block in blocks) for blocks in _by_window(evidence)])
     total = sum(block.counts.sum() for block in evidence)
-    return float(_between(gains, 1 / variances, learners) * ((rows / total) ** 2).sum())
+    return float(_between(gains, 1 / variances, times_learned) * ((rows / total) ** 2).sum())
 
 
 def _by_window(blocks: Sequence[Block]) -> list[list[Block]]:
@@ -44,7 +45,7 @@ def _gain(blocks: Sequence[Block]) -> tuple[float, float]:
     return gain, sampling_variance + extreme_row**2 + (uncredited_error / STANDARD_ERRORS) ** 2
 
 
-def _between(gains: Floats, weights: Floats, learners: Floats) -> float:
+def _between(gains: Floats, weights: Floats, times_learned: Floats) -> float:
     """Return DerSimonian and Laird's variance between windows.
 
     It leaves out one lasting step, and a model's lead on the windows that it learned. Either would hold back
@@ -60,9 +61,9 @@ def _between(gains: Floats, weights: Floats, learners: Floats) -> float:
         )
         return squares, scale, len(gains) - len(parts)
 
-    squares, scale, freedom = heterogeneity(np.zeros_like(learners))
+    squares, scale, freedom = heterogeneity(np.zeros_like(times_learned))
     steps = (1.0 * (np.arange(len(gains)) < step) for step in range(1, len(gains)))
-    fits = map(heterogeneity, (*steps, learners))
+    fits = map(heterogeneity, (*steps, times_learned))
     best_squares, best_scale, best_freedom = min(fit for fit in fits if fit[2])  # with any freedom left
     if squares - best_squares > MIN_STEP_F_RATIO * max(best_squares / best_freedom, 1):
         squares, scale, freedom = best_squares, best_scale, best_freedom

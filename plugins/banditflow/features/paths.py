@@ -1,5 +1,6 @@
 """The walk over nested features, which names every value by its dotted path, such as `cart.0.price`."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -10,7 +11,8 @@ from banditflow.features.spelling import as_object, is_entry, typed_keys
 from banditflow.schema import MAX_DEPTH
 
 WHOLE, WHOLE_NAME = "", "the whole array"  # the path and name of an array that is all of a row's features
-NAMED_SHARE = 0.05  # a key or value in fewer of the rows may identify a person, so no report names it
+NAMED_SHARE = 0.05  # a key or value in fewer of the rows may identify a person
+_ADDRESS = re.compile(r"[^.]@")  # as in an email address, but not in a key such as @type
 Keys = tuple[str | int, ...]  # the keys and array positions that lead to a value
 Leaf = tuple[str, Keys, Any]  # a dotted path, the keys, and the value
 _CONTAINERS = frozenset({dict, list})
@@ -144,6 +146,11 @@ def case_sensitive_paths(columns: Mapping[str, PathValues]) -> set[str]:
         if sum(map(len, row_sets)) > len(set().union(*row_sets)):
             distinct.update(paths)
     return distinct
+
+
+def may_be_named(text: str, share: float) -> bool:
+    """Whether a report may show a path or value that this share of the rows has, as it names no person."""
+    return share >= NAMED_SHARE and not _ADDRESS.search(text)
 
 
 def drop_paths(features: Any, paths: Collection[str]) -> Any:

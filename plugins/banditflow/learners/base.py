@@ -16,6 +16,7 @@ from banditflow.runtime import cached_property
 
 MAX_SLICES, MIN_SLICE_ROWS = 10, 100
 SHORT_MENU = 64  # for one row of so few actions, plain Python is quicker than NumPy
+DECIMALS = 8  # of scores: their last bits vary with the batch, and a retry must log the same line
 # From a mask of the actions that are still available to their probabilities; both are (contexts, actions).
 ProbabilitiesOver = Callable[[Mask], Floats]
 ItemScores = tuple[NDArray[np.floating[Any]], NDArray[np.floating[Any]]]  # both are (items,)

@@ -12,7 +12,7 @@ import numpy as np
 from banditflow.config.features import FeatureConfig
 from banditflow.features.arrays import Features, Indices
 from banditflow.features.hashed import EncodedField, HashingEncoder
-from banditflow.features.paths import NAMED_SHARE, WHOLE, WHOLE_NAME
+from banditflow.features.paths import WHOLE, WHOLE_NAME, may_be_named
 from banditflow.features.types import UNUSED, FieldType, InferredSchema, infer_schema
 from banditflow.formatting import truncated_list
 from banditflow.learners.base import Contexts, Examples
@@ -143,7 +143,7 @@ def _distinct(actions: Iterable[tuple[str, Features | None]]) -> DistinctActions
 
 
 def _listed(fields: dict[str, FieldType]) -> str:
-    common = [path for path, field in fields.items() if field.share >= NAMED_SHARE and "@" not in path]
+    common = [path for path, field in fields.items() if may_be_named(path, field.share)]
     return truncated_list([_name(path, fields[path]) for path in common], unnamed=len(fields) - len(common))
 
 

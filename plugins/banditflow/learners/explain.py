@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from banditflow.features.arrays import Features, Floats, Mask
-from banditflow.features.paths import NAMED_SHARE, WHOLE, WHOLE_NAME, Keys, leaves
+from banditflow.features.paths import WHOLE, WHOLE_NAME, Keys, leaves, may_be_named
 from banditflow.formatting import format_number
 from banditflow.learners.base import Contexts
 from banditflow.learners.policy import Policy
@@ -18,7 +18,7 @@ from banditflow.learners.policy import Policy
 MAX_FEATURES = 50
 MAX_POSITIONS = 64  # a row that is a longer array is one feature
 MIN_AUDIENCE_ROWS = 20
-REASONS, DRAWS, SHOWN_ACTIONS = 3, 100, 4
+REASONS, DRAWS, SHOWN_ACTIONS = 3, 100, 4  # for an action; of donors for a feature; for an audience
 MIN_EFFECT = 0.005
 
 
@@ -108,7 +108,7 @@ def _audiences(policy: Policy, contexts: Contexts, features: Sequence[Keys]) -> 
     for keys in features:
         groups |= _groups(_name(keys), [_value(row, keys) for row in contexts.observations])
     for who, rows in groups.items():
-        if who == "all" or rows.sum() >= max(MIN_AUDIENCE_ROWS, NAMED_SHARE * len(rows)):
+        if who == "all" or (rows.sum() >= MIN_AUDIENCE_ROWS and may_be_named(who, rows.mean())):
             totals = np.bincount(numbers[rows].ravel() + 1, probabilities[rows].ravel())[1:]
             shares: Floats = totals / rows.sum()
             likeliest = [n for n in np.argsort(-shares)[:SHOWN_ACTIONS] if shares[n] >= MIN_EFFECT]
@@ -132,8 +132,8 @@ def _groups(name: str, values: list[Any]) -> dict[str, Mask]:
 
 
 def _common_features(rows: Sequence[Features]) -> list[Keys]:
-    counts = Counter(keys for row in rows for keys in _features(row))
-    return [keys for keys, count in counts.most_common(MAX_FEATURES) if count >= NAMED_SHARE * len(rows)]
+    commonest = Counter(keys for row in rows for keys in _features(row)).most_common(MAX_FEATURES)
+    return [keys for keys, count in commonest if may_be_named(_name(keys), count / len(rows))]
 
 
 def _features(row: Features) -> list[Keys]:

@@ -203,9 +203,8 @@ def select_actions(features: Sequence[Features] | None, columns: list[int]) -> S
     return features and [features[column] for column in columns]
 
 
-def with_shorter_menus(contexts: Contexts, available: Mask) -> Contexts:
-    """Return the contexts with only the available actions in their menus."""
-    columns = [np.flatnonzero(row).tolist() for row in available]
+def with_shorter_menus(contexts: Contexts, columns: list[list[int]]) -> Contexts:
+    """Return the contexts with only these columns of each menu."""
     menus = [tuple(menu[n] for n in row) for menu, row in zip(contexts.actions, columns, strict=True)]
     return Contexts(
         contexts.observations, menus, list(map(select_actions, contexts.action_features, columns))

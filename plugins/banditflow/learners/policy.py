@@ -17,7 +17,7 @@ from banditflow.errors import DataError
 from banditflow.features.arrays import Features, Floats, Indices, Mask
 from banditflow.features.paths import drop_paths
 from banditflow.learners import share_limits
-from banditflow.learners.base import SHORT_MENU, Contexts, Examples, ItemScores, ProbabilitiesOver
+from banditflow.learners.base import DECIMALS, SHORT_MENU, Contexts, Examples, ItemScores, ProbabilitiesOver
 from banditflow.learners.items import CatalogueItems, MenuFeatures, contexts_without, with_shorter_menus
 from banditflow.learners.loading import learner_class
 from banditflow.learners.probes import PROBES, Probe, make_probes, probe_contexts
@@ -27,7 +27,7 @@ from banditflow.schema import MAX_ACTIONS
 log = logging.getLogger(__name__)
 CHUNK_ROWS, CHUNK_CELLS = 20_000, 200_000  # the most that a learner is asked about at once
 TOLERANCE = 1e-5  # of a loaded model's probabilities
-FAVOURITES = 100
+FAVOURITES = 100  # how many of the items that earned most a model remembers
 
 
 class Policy(Protocol):
@@ -189,7 +189,7 @@ class ModelPolicy(Policy):
         return limited
 
     def fit_prices(self, max_share: Limits, contexts: Contexts) -> Prices:
-        """Return prices that hold these contexts to the limits, and are no sharper than the present ones."""
+        """Return prices that hold these contexts to the limits, at no lower temperature than at present."""
         min_width = self.prices.width if self.prices.prices else 0
         scored = self._scored(contexts_without(contexts, self._dropped))
         return share_limits.fit(scored, max_share, min_width)
@@ -274,7 +274,7 @@ class ModelPolicy(Policy):
             return share_limits.ScoredContexts(contexts, *scored, self._floor)
         if (scores := in_chunks(self.learner.rewards, contexts)) is None:
             scores = np.log(np.asarray(in_chunks(self._unlimited, contexts)) + 1e-12)
-        scores = np.nan_to_num(scores).round(8)
+        scores = np.nan_to_num(scores).round(DECIMALS)
         return share_limits.ScoredContexts(contexts, scores, self._over_shorter_menus(contexts), self._floor)
 
     def _over_shorter_menus(self, contexts: Contexts) -> ProbabilitiesOver:
@@ -284,7 +284,8 @@ class ModelPolicy(Policy):
             return self._normalised(np.asarray(self.learner.probabilities(chunk), float), chunk.eligible)
 
         def probabilities(available: Mask) -> Floats:
-            matrix, shorter = np.zeros(available.shape), with_shorter_menus(contexts, available)
+            shorter = with_shorter_menus(contexts, [np.flatnonzero(row).tolist() for row in available])
+            matrix = np.zeros(available.shape)
             matrix[available] = np.asarray(in_chunks(answer, shorter))[shorter.eligible]
             return matrix
 

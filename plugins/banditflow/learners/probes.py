@@ -54,7 +54,7 @@ def _made_up_rows(rows: Sequence[Features], keep_shape: bool, random: Random) ->
 
 
 def _as_digests(row: Features) -> dict[str, Any]:
-    """Flatten a row and hash its text. Keys also come in lower case, since a digest cannot be folded."""
+    """Flatten a row and hash its text. Keys also come in lower case, since a digest has no letter case."""
     features = islice(flatten(row, is_code=lambda *_: False), MAX_VALUES)
     return {
         hash_text(key): value if text is None else hash_text(text)

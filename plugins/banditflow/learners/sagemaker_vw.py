@@ -17,7 +17,7 @@ from banditflow.errors import ConfigError, DataError
 from banditflow.features.arrays import Features, Floats
 from banditflow.features.scaling import LARGEST
 from banditflow.learners.base import Contexts, Examples
-from banditflow.learners.vw import MIN_PROBABILITY, WorkspaceLearner
+from banditflow.learners.vw import PROBABILITY_CLIP, WorkspaceLearner
 from banditflow.schema import MAX_ACTIONS
 
 MODEL_FILE, METADATA_FILE = "vw.model", "vw.metadata"
@@ -59,7 +59,7 @@ class LegacyLearner(WorkspaceLearner):
         workspace = self._workspace = self._workspace or self._open()
         used, numbers = examples.taken
         taken = np.array(list(map(_arm, used)))[numbers]
-        labels = zip(taken, 1 - examples.reward, examples.probability.clip(MIN_PROBABILITY, 1), strict=True)
+        labels = zip(taken, 1 - examples.reward, examples.probability.clip(PROBABILITY_CLIP, 1), strict=True)
         for observation, (arm, cost, probability) in zip(examples.contexts.observations, labels, strict=True):
             workspace.learn(f"{arm}:{cost:.9g}:{probability:.9g} | {' '.join(_tokens(observation))}")
 

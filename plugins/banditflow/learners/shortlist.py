@@ -49,21 +49,21 @@ def shortlist(
 
 
 def disagreement(
-    model: Policy, incumbent: Policy, observations: Sequence[Features], items: CatalogueItems
+    model: Policy, rival: Policy, observations: Sequence[Features], items: CatalogueItems
 ) -> float:
-    """Return the share of the items that the incumbent ranks above the model's best item, on average.
+    """Return the share of the items that the rival ranks above the model's best item, on average.
 
     It is near 0 if both would shortlist alike, and near a half if their rankings are unrelated.
     """
-    if not (isinstance(model, ModelPolicy) and isinstance(incumbent, ModelPolicy)):
+    if not (isinstance(model, ModelPolicy) and isinstance(rival, ModelPolicy)):
         return 0
     random, rules, shares = np.random.default_rng(0), ItemRules.none(len(items)), []
     for observation in observations:
         shortlister = _Shortlister(observation, items, rules, _sample(rules.eligible, random), best_count=1)
         best = shortlister.picks(model, random)[0]
         rows = np.append(best, _sample(rules.eligible, random)[:RANKED_ITEMS])
-        scored = incumbent.score_catalogue(observation, items)
-        scores = np.asarray(scored[0])[rows] if scored else incumbent.score_items(observation, items, rows)
+        scored = rival.score_catalogue(observation, items)
+        scores = np.asarray(scored[0])[rows] if scored else rival.score_items(observation, items, rows)
         shares.append(np.mean(scores[1:] > scores[0]))
     return float(np.mean(shares))
 

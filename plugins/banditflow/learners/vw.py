@@ -27,7 +27,7 @@ from banditflow.features.sparse import CONSTANT, SparseFeatures
 from banditflow.learners.base import Contexts, Examples, Learner
 from banditflow.learners.encoding import HashingEncoders, InferredSchemas, distinct_eligible
 
-MIN_PROBABILITY = 1e-3  # a smaller one gives one row such weight that VW stops adapting
+PROBABILITY_CLIP = 1e-3  # a smaller probability gives one row such weight that VW stops adapting
 # More weights; and steps that are not normalised, or every number of an embedding would count as a field.
 HASHED_OPTIONS = ("-b", "22", "--adaptive", "--invariant")
 BATCH_CELLS = 1_000_000
@@ -79,7 +79,7 @@ class VowpalWabbitLearner(WorkspaceLearner):
             with TemporaryDirectory(prefix="banditflow-") as folder:
                 self.save(Path(folder))
                 self.load(Path(folder))
-        outcomes = zip(examples.chosen, costs, examples.probability.clip(MIN_PROBABILITY, 1), strict=True)
+        outcomes = zip(examples.chosen, costs, examples.probability.clip(PROBABILITY_CLIP, 1), strict=True)
         for lines, (column, cost, probability) in zip(self._lines(examples.contexts), outcomes, strict=True):
             lines[1 + column] = f"0:{cost:.7g}:{probability:.7g} {lines[1 + column]}"
             self._workspace.learn(lines)

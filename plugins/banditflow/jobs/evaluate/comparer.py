@@ -11,9 +11,17 @@ from banditflow.evaluation.backtest import Backtest, Gain
 from banditflow.evaluation.gate import Comparison
 from banditflow.evaluation.outliers import winsorize
 from banditflow.evaluation.scores import STANDARD_ERRORS
+from banditflow.evaluation.variance import clusters_of
 from banditflow.jobs.evaluate.backtest import Backtester, SuspectRefit
 from banditflow.jobs.evaluate.inputs import GateInputs, TrainingHistory
-from banditflow.jobs.evaluate.judgement import Evidence, Judgement, JudgementRules, comparable, judge
+from banditflow.jobs.evaluate.judgement import (
+    Evidence,
+    Judgement,
+    JudgementRules,
+    comparable,
+    judge,
+    unit_numbers,
+)
 from banditflow.learners.policy import Policy
 from banditflow.messages.message import Message
 from banditflow.store.ledger.records import BASELINE, LOGS, Serving
@@ -25,7 +33,7 @@ from banditflow.store.store import StoreFiles
 MAX_EVIDENCE_ROWS, MAX_EARLIER_ROWS = 1_000_000, 200_000
 ACTION_BYTES = 64  # in the matrices of a comparison, for each action on a row's menu
 EVIDENCE_SHARE, EARLIER_SHARE = 0.5, 0.1  # of the memory
-MIN_UNITS = 20  # that keep one action. Fewer say too little of how much units differ.
+MIN_UNITS = 20  # where a unit keeps one action, since fewer say too little of how much units differ
 LOGGING_POLICY = "the logging policy"
 Ranges = tuple[RowRange, ...]
 
@@ -96,7 +104,7 @@ class Comparer:
             explored = np.isin(rows.numbers("revision"), self.inputs.exploring_revisions)
             if not (rows := rows.where(~(explored & rows.need_canary))):
                 return None
-        if history.units and _independent_draws(rows) < MIN_UNITS:
+        if history.units and clusters_of(unit_numbers(rows)).max() + 1 < MIN_UNITS:
             return Message.of("few_units", least=MIN_UNITS)
         return rows
 
@@ -152,9 +160,3 @@ class Comparer:
                 f"The live model {error} If its learner's code has changed, judge the new model with "
                 "`evaluate --against-logs`, and serve it with `deploy --force`."
             ) from None
-
-
-def _independent_draws(rows: Rows) -> int:
-    """Count each unit once, since it keeps one action, and each row without a unit."""
-    units = rows.table["unit_id"]
-    return len(units.drop_null().unique()) + int(units.null_count)

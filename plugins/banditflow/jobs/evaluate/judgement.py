@@ -1,6 +1,7 @@
-"""Judge one model against one rival, on rows that neither learned from.
+"""Judge a model against its rival, the policy that it would replace, on rows that neither learned from.
 
 Slates are judged whole, and only on traffic that the two models shared at random. See docs/catalogue.md.
+So are choices from a shortlist, which count as slates in this module.
 """
 
 from collections.abc import Iterator, Sequence
@@ -116,8 +117,9 @@ def judge(
             if rows.is_sample:  # the rows that one stands for are not independent, so they count as one unit
                 units = np.where(np.isnan(units), -1 - numbered - np.arange(len(group)), units)
                 numbered += len(group)
-            learners = (group.numbers("time_ms")[:, None] < list(map(to_ms, learned_until))).sum(axis=1)
-            yield group, replace(block, units=units, windows=windows, learners=learners, groups=group.groups)
+            times_learned = (group.numbers("time_ms")[:, None] < list(map(to_ms, learned_until))).sum(axis=1)
+            block = replace(block, units=units, windows=windows, times_learned=times_learned)
+            yield group, replace(block, groups=group.groups)
 
     def clipped(block: Block) -> Block:
         return replace(block, logged=replace(block.logged, reward=clip(block.logged.reward)))

@@ -107,7 +107,6 @@ class TrainSpec(Spec):
             raise NoRowsError("No new row falls into the training split.")
         inherited_range = inherited.taught_range if inherited else ()
         clip = winsorize(rows.numbers("reward"), self.usual, cap=self.cap, known=inherited_range)
-        raw_rewards = np.minimum(rows.numbers("reward"), np.inf if self.cap is None else self.cap)
         examples, position_notes = self._examples(rows, clip)
         if self.trial:
             run = TrialRun(files, self.id, self.trial, learner_class(self.learner))
@@ -117,7 +116,8 @@ class TrainSpec(Spec):
             policy.save(folder)
         if self.max_share:
             self._save_prices(files, folder)
-        extremes = raw_rewards.min(), raw_rewards.max()
+        capped = winsorize(rows.numbers("reward"), cap=self.cap)
+        extremes = capped.low, capped.high
         learned_range = [*clip(np.array(extremes)), *inherited_range]
         left_out_notes = left_out(
             repeated=rows.repeated, fit_in_memory=len(rows) if rows.exceeded_memory else 0

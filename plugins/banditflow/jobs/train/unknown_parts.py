@@ -7,9 +7,9 @@ import numpy as np
 
 from banditflow.config.features import FeatureConfig
 from banditflow.features.arrays import Floats
-from banditflow.learners.base import Contexts, Examples
+from banditflow.learners.base import Examples
 from banditflow.learners.default.learner import posterior_means
-from banditflow.learners.items import select_actions
+from banditflow.learners.items import with_shorter_menus
 
 
 def with_expected_parts(
@@ -48,8 +48,5 @@ def _slope(plain: Floats, values: Floats, weights: Floats | None) -> float:
 
 def _taken_only(examples: Examples) -> Examples:
     """Return the examples, each with a menu of the action that was taken."""
-    contexts, columns = examples.contexts, examples.chosen.tolist()
-    menus = [menu[column : column + 1] for menu, column in zip(contexts.actions, columns, strict=True)]
-    features = list(map(select_actions, contexts.action_features, ([column] for column in columns)))
-    taken = Contexts(contexts.observations, menus, features)
+    taken = with_shorter_menus(examples.contexts, examples.chosen[:, None].tolist())
     return replace(examples, contexts=taken, chosen=np.zeros_like(examples.chosen))

@@ -11,10 +11,9 @@ import numpy as np
 from pydantic import BaseModel
 
 from banditflow.features.arrays import Floats, Mask
-from banditflow.learners.base import Contexts, Examples, ProbabilitiesOver
+from banditflow.learners.base import DECIMALS, Contexts, Examples, ProbabilitiesOver
 
 MIN_ERROR = 1e-4
-DECIMALS = 8  # the last bits of a matrix product vary with the batch, and a retry must log the same line
 _SCALE, _MIN_SCALED_ERROR = np.array(10.0**DECIMALS), MIN_ERROR * 10**DECIMALS
 STANDARD_ERRORS = 2  # by which validation must show an effect, or a part of the model, to be real
 

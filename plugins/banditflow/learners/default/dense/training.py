@@ -26,7 +26,7 @@ FINAL_ROUNDS, CORRECTION_ROUNDS = 2, 3
 EXPECTED_DRIFT = 0.1  # of the weights' variance
 # Standard errors that count in an action's favour: of a correction, and of an action that was never taken.
 DRIFT_OPTIMISM, NEW_OPTIMISM = 1, 0.5
-ERROR_ROWS = 400  # standard errors are worked out at so many more contexts than there are inputs
+ERROR_ROWS = 400  # standard errors are fitted at this many contexts, plus one for each input
 
 
 def max_inputs(actions: int, shared_width: int, memory_bytes: int) -> int:

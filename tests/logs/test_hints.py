@@ -26,7 +26,7 @@ def test_a_shipped_file_names_the_times_of_all_its_lines(rig):
     assert shipped(rig, "rewards") == [(ZERO - 4, ZERO + 30)]
 
 
-@pytest.mark.parametrize("time", [None, "2025-03-01T00:00:00Z", float("nan"), -1, 1e15])
+@pytest.mark.parametrize("time", [None, "2025-03-01T00:00:00Z", float("nan"), -1, 5, 1e15])
 def test_one_line_of_unsure_time_leaves_the_file_without_a_range(rig, time):
     spool = Spool(rig.store)
     spool.write("rewards", [reward(1, second=1), reward(2, timestamp=time), reward(3, second=2)])

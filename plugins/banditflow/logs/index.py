@@ -18,7 +18,7 @@ from banditflow.config.logs import LogFormat
 from banditflow.errors import DataError
 from banditflow.logs.lines import LogSource
 from banditflow.logs.locations import LogLocations, named_range
-from banditflow.logs.time_scan import FileTimes, NewFile, Range
+from banditflow.logs.time_scan import FileTimes, NewFile, RangeMs
 from banditflow.schema import Role
 from banditflow.storage.caches import read_cache
 from banditflow.storage.digests import digest
@@ -27,7 +27,7 @@ from banditflow.tables.folders import MARKER, data_files, require_outside_table_
 from banditflow.times import MILLISECOND, Span, whole_days
 
 HOUR_MS = 3_600_000
-_FILES, _DAYS = TypeAdapter(dict[str, FileTimes]), TypeAdapter(dict[date, list[Range]])
+_FILES, _DAYS = TypeAdapter(dict[str, FileTimes]), TypeAdapter(dict[date, list[RangeMs]])
 _PARTITION = re.compile(r"(?:^|/)dt=(\d{4})-(\d\d)-(\d\d)$")
 _DATED = re.compile(r"(?:^|/)((?:19|20)\d\d)(?:/(0[1-9]|1[0-2])(?:/([0-3]\d)(?:/([0-2]\d))?)?)?$")
 _DAY_OR_HOUR = re.compile(r"/(\d{4}/\d\d/\d\d(/\d\d)?|dt=\d{4}-\d\d-\d\d)(?=/)")
@@ -68,7 +68,7 @@ class LogIndex:
                 "missing_logs."
             )
 
-    def list_files(self, arrivals: Span, times: Range) -> list[ListedLog]:
+    def list_files(self, arrivals: Span, times: RangeMs) -> list[ListedLog]:
         """List the files of the days around `arrivals`, and of the days that may hold a line in `times`."""
         require_outside_table_format(self._root)
         arrival_days = whole_days(arrivals, "UTC")
@@ -119,7 +119,7 @@ class LogIndex:
                 indexed = {name: times for name in names if (times := scanned.get(name) or known.get(name))}
                 self._index_file(day).replace(_FILES.dump_json(indexed))
 
-    def save_days(self, files: Sequence[ListedLog], ranges: Mapping[str, Iterable[Range]]) -> None:
+    def save_days(self, files: Sequence[ListedLog], ranges: Mapping[str, Iterable[RangeMs]]) -> None:
         """Add the listed days that are over to the table of contents. `ranges` has the times by file."""
         today = self._clock().date()
         days = self._days | {
@@ -135,7 +135,7 @@ class LogIndex:
         return self._cache / f"files/{day or 'undated'}.json"
 
 
-def touches(ranges: Iterable[Range], other: Range) -> bool:
+def touches(ranges: Iterable[RangeMs], other: RangeMs) -> bool:
     """Return whether any of the ranges shares a millisecond with the other one."""
     return any(first <= other[1] and other[0] <= last for first, last in ranges)
 
@@ -162,9 +162,9 @@ def _by_day(files: Iterable[ListedLog]) -> dict[date | None, list[ListedLog]]:
     return days
 
 
-def _merge_ranges(ranges: Iterable[Range]) -> list[Range]:
+def _merge_ranges(ranges: Iterable[RangeMs]) -> list[RangeMs]:
     """Merge the ranges that lie within an hour of each other."""
-    merged: list[Range] = []
+    merged: list[RangeMs] = []
     for first, last in sorted(ranges):
         if merged and first <= merged[-1][1] + HOUR_MS:
             merged[-1] = merged[-1][0], max(last, merged[-1][1])

@@ -14,11 +14,11 @@ from banditflow.logs.firehose import MAX_RECORD_BYTES, put_lines
 from banditflow.schema import Role
 from banditflow.storage.digests import digest
 from banditflow.storage.location import Location, StoreFolder
-from banditflow.times import Clock
+from banditflow.times import EVENT_MS, Clock
 
 QUERIES = "queries"
 _TIMES_IN_NAME = re.compile(r"\.(?:decisions|rewards)\.([0-9]{1,12})-([0-9]{1,12})-([0-9]{1,18})\.jsonl\Z")
-_MAX_TIMESTAMP = 1e11  # a join takes no later time, and none before 0
+_FIRST_SECOND, _END_SECOND = EVENT_MS.start / 1000, EVENT_MS.stop / 1000  # of the times that a join reads
 _MIN_COMPRESSIBLE_BYTES = 1000  # gzip may leave a smaller file at exactly the size it had
 
 
@@ -123,7 +123,7 @@ class TimesInName:
         for line in lines:
             if (moment := line.get("timestamp")) is None and "observation" not in line:
                 moment = line.get("received_at")
-            if isinstance(moment, (float, int)) and 0 <= moment <= _MAX_TIMESTAMP:
+            if isinstance(moment, (float, int)) and _FIRST_SECOND <= moment < _END_SECOND:
                 self._first, self._last = min(self._first, moment), max(self._last, moment)
             else:
                 self._all_times_known = False

@@ -9,7 +9,7 @@ from banditflow.config.experiment import credit_lookback, decisions_time_range, 
 from banditflow.config.logs import LogFormat
 from banditflow.logs.index import ListedLog, LogIndex, touches
 from banditflow.logs.locations import LogLocations
-from banditflow.logs.time_scan import FileTimes, Range, Scanner, scan
+from banditflow.logs.time_scan import FileTimes, RangeMs, Scanner, scan
 from banditflow.runtime import infrequent_gc
 from banditflow.schema import Role
 from banditflow.times import ALL_TIME, DAY_MS, EPOCH, MILLISECOND, Span, to_ms
@@ -29,9 +29,9 @@ class LogFile(NamedTuple):
 
 class _TimedFile(NamedTuple):
     file: LogFile
-    decisions: list[Range]
-    rewards: list[Range]
-    arrivals: list[Range]  # when it landed, if it has lines that no window would otherwise count
+    decisions: list[RangeMs]
+    rewards: list[RangeMs]
+    arrivals: list[RangeMs]  # when it landed, if it has lines that no window would otherwise count
     dated: bool  # it has rewards with a date and no time of day
     first: int  # the earliest and the latest millisecond in all those ranges
     last: int
@@ -107,7 +107,7 @@ class LogSelection:
             if max((last for _, last in timed.decisions + timed.rewards), default=limit) < limit
         ]
 
-    def decision_times(self, span: Span) -> list[Range]:
+    def decision_times(self, span: Span) -> list[RangeMs]:
         """Return, in order, the ranges that touch `span` and may hold decisions."""
         wanted = _range(span)
         ranges = {times for timed in self._files_near(wanted) for times in timed.decisions}
@@ -117,10 +117,10 @@ class LogSelection:
         """Return how long before a window its rewards may lie."""
         return max_reward_lead_time(self._experiment) + credit_lookback(self._experiment, wait)
 
-    def _reward_range(self, window: Span, wait: timedelta) -> Range:
+    def _reward_range(self, window: Span, wait: timedelta) -> RangeMs:
         return _range(Span(start=window.start - self._lead_time(wait), end=window.end + wait))
 
-    def _files_near(self, *ranges: Range) -> list[_TimedFile]:
+    def _files_near(self, *ranges: RangeMs) -> list[_TimedFile]:
         """Return a superset of the files that touch one of the ranges, as a quick first filter."""
         first, last = min(first for first, _ in ranges), max(last for _, last in ranges)
         return [timed for timed in self._files if timed.first <= last and first <= timed.last]
@@ -177,5 +177,5 @@ def _without_repeats(listings: dict[LogIndex, list[ListedLog]]) -> dict[LogIndex
 
 
 @lru_cache(maxsize=1000)
-def _range(span: Span) -> Range:
+def _range(span: Span) -> RangeMs:
     return to_ms(span.start), to_ms(span.end) - 1

@@ -6,18 +6,22 @@ from typing import NamedTuple
 from banditflow.config.logs import LogFormat
 from banditflow.logs.lines import LogSource, log_lines
 from banditflow.logs.time_sql import with_duckdb_times
+from banditflow.schema import MAX_LINE_BYTES
 from banditflow.storage.duckdb_engine import Connection, database
 from banditflow.times import Span
 
-Range = tuple[int, int]  # the first and last millisecond
+RangeMs = tuple[int, int]  # the first and last millisecond
 NOT_JSON_LINES = "is not JSON lines in UTF-8, plain or gzip"
 
+# jobs/join/lines.sql gives the same columns, for the files that a join parses whole. This parses less of
+# each line. tests/logs/test_lines.py holds the two to the same results.
 _TIMED = """
 WITH parsed AS (
     SELECT file, line, raw, in_rewards, fields_of(text, '{
-        "type": "VARCHAR", "action": "VARCHAR", "reward": "VARCHAR", "shown": "VARCHAR",
+        "type": "VARCHAR", "action": "VARCHAR", "reward": "VARCHAR", "shown": "BOOLEAN",
         "timestamp": "VARCHAR", "received_at": "VARCHAR", "banditflow_fault": "VARCHAR"}') AS j
-    FROM (SELECT *, try(decode(raw)) AS text FROM log_lines)
+    FROM (SELECT *, CASE WHEN octet_length(raw) <= @max_line@ THEN try(decode(raw)) END AS text
+        FROM log_lines)
 ), stamped AS (
     SELECT *, j IS NOT NULL AND is_reward(j, in_rewards, raw) AS rewarding,
         CASE WHEN rewarding THEN coalesce(j.timestamp, j.received_at) ELSE j.timestamp END AS stamp
@@ -26,9 +30,9 @@ WITH parsed AS (
 SELECT file, hash(hash(line, raw)) AS fingerprint, rewarding, time_ms AS time,
     CASE WHEN rewarding THEN day_end_ms END AS day_end,
     rewarding AND stamp IS NULL AND j.banditflow_fault IS NULL AS untimed,
-    CASE WHEN j IS NULL THEN try(decode(raw)) IS NULL END AS is_binary
+    CASE WHEN j IS NULL AND octet_length(raw) <= @max_line@ THEN try(decode(raw)) IS NULL END AS is_binary
 FROM (@timed@)
-"""
+""".replace("@max_line@", str(MAX_LINE_BYTES))
 # Group times by the hour, so that one stray time does not put a file into every window between.
 _BY_FILE = """
 SELECT file, hex(sum(fingerprint)),
@@ -60,8 +64,8 @@ class FileTimes(NamedTuple):
     size: int
     version: str
     content: str  # changes when the file does
-    decisions: list[Range]
-    rewards: list[Range]
+    decisions: list[RangeMs]
+    rewards: list[RangeMs]
     untimed: bool  # it has rewards without a time
     dated: bool  # it has rewards with a date and no time of day
     unread: str | None  # why it could not be read to its end

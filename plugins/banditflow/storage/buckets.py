@@ -145,7 +145,7 @@ class Azure(_OtherCloud):
 
 @lru_cache(maxsize=100)
 def _list_once(fs: Any, bucket: str) -> None:
-    """Raise FileNotFoundError if the bucket is missing. A failed read does not tell that from no file."""
+    """Raise FileNotFoundError if the bucket is missing. A read raises the same for a missing object."""
     fs.call("GET", "b/{}/o", bucket, maxResults=1, json_out=True)
 
 

@@ -58,7 +58,7 @@ def old_versions(folder: Location) -> Iterator[OldVersion]:
 
 
 class _Versions(ABC):
-    """One cloud's way to its old versions under a folder."""
+    """Reads one cloud's bucket settings, and lists the old versions under a folder."""
 
     def __init__(self, folder: Location) -> None:
         self._folder, self._fs = folder, folder.fs

@@ -12,7 +12,7 @@ from banditflow.errors import DataError
 from banditflow.runtime import cached_property
 from banditflow.storage.arrays import JSON, objects_to_columns, to_json_objects, to_values
 from banditflow.tables import repeated_keys
-from banditflow.tables.column_roles import Cells, MatchedChunk
+from banditflow.tables.column_roles import ColumnCells, MatchedChunk
 from banditflow.tables.files import TableFile
 from banditflow.tables.raw_chunks import Row
 from banditflow.tables.readers import ColumnReader, is_empty
@@ -124,7 +124,7 @@ class Chunk:
         """Return an error that names the file and the line of a row of this chunk."""
         return self.file.error_at(int(self.lines[row]), problem)
 
-    def _field(self, name: str, cells: Cells) -> pa.Array:
+    def _field(self, name: str, cells: ColumnCells) -> pa.Array:
         array, errors = self._reader.field(name, *cells)
         for row, (reason, value) in errors.items():
             if row not in self.faults or name == "timestamp":  # the time says which window counts the row

@@ -9,20 +9,20 @@ import pyarrow as pa
 from banditflow.errors import DataError
 from banditflow.storage.arrays import JSON, Values, to_values
 from banditflow.tables import repeated_keys
-from banditflow.tables.names import Path, find, matching, name_key, value_at, without_path
+from banditflow.tables.names import ColumnPath, find, matching, name_key, value_at, without_path
 from banditflow.tables.raw_chunks import CellFormat, RawChunk
 
 MAX_UNUSED = 100
-Cells = tuple[Values, CellFormat]
+ColumnCells = tuple[Values, CellFormat]
 _JSON_VALUES, _TEXT = CellFormat("jsonl"), CellFormat("csv")
 
 
 class ColumnRoles(NamedTuple):
     """What each column of one header is for."""
 
-    fields: dict[str, Path]
-    features: dict[str, Path] | None  # by the feature's name; None if one column holds them all
-    inner_fields: list[Path]  # the fields that lie inside a column, and so are no part of its features
+    fields: dict[str, ColumnPath]
+    features: dict[str, ColumnPath] | None  # by the feature's name; None if one column holds them all
+    inner_fields: list[ColumnPath]  # the fields that lie inside a column, and so are no part of its features
     negate_reward: bool  # its column holds a cost
     others: list[tuple[str, str]]  # the name_key and the name of each column that is not a field
 
@@ -78,8 +78,8 @@ class ColumnMatcher:
         inner_fields = [path for path in matched.values() if len(path) > 1]
         return ColumnRoles(fields, features, inner_fields, negate_reward=bool(negated), others=others)
 
-    def _feature_paths(self, header: tuple[str, ...], taken: Collection[Path]) -> dict[str, Path]:
-        features: dict[str, Path] = {}
+    def _feature_paths(self, header: tuple[str, ...], taken: Collection[ColumnPath]) -> dict[str, ColumnPath]:
+        features: dict[str, ColumnPath] = {}
         for name in self._features or ["*"]:
             if "*" in name and (columns := matching(name, header)):
                 features |= {column: (column,) for column in columns if (column,) not in taken}
@@ -96,7 +96,7 @@ class MatchedChunk:
         self.row_roles = [matcher.roles(tuple(header)) for header in raw.objects or [raw.columns]]
         self.distinct_roles = list({id(roles): roles for roles in self.row_roles}.values())
 
-    def field(self, name: str) -> Cells:
+    def field(self, name: str) -> ColumnCells:
         """Return a field's cells."""
         values, cell_format = self._cells(lambda roles: roles.fields.get(name))
         path = self.row_roles[0].fields.get(name, ())
@@ -104,7 +104,7 @@ class MatchedChunk:
             values = pa.array(values).cast(pa.timestamp("us", "UTC"))
         return values, cell_format
 
-    def feature(self, name: str) -> Cells:
+    def feature(self, name: str) -> ColumnCells:
         """Return a feature's cells, without the fields that lie inside them."""
         values, cell_format = self._cells(lambda roles: (roles.features or {}).get(name))
         roles = self.row_roles[0]
@@ -112,7 +112,7 @@ class MatchedChunk:
             return [_without_fields(value, path, roles) for value in to_values(values)], cell_format
         return values, cell_format
 
-    def json_observations(self, read: Callable[[str, CellFormat, str], Any]) -> Cells:
+    def json_observations(self, read: Callable[[str, CellFormat, str], Any]) -> ColumnCells:
         """Return each JSON line's features as one object. `read` gives a folder's value its type."""
         observations, partition_columns = self.field("observation")[0], self.raw.partition_columns
         for row, (cells, roles) in enumerate(zip(self.raw.objects or (), self.row_roles, strict=True)):
@@ -131,7 +131,7 @@ class MatchedChunk:
             observations[row] = features
         return observations, _JSON_VALUES
 
-    def _cells(self, pick: Callable[[ColumnRoles], Path | None]) -> Cells:
+    def _cells(self, pick: Callable[[ColumnRoles], ColumnPath | None]) -> ColumnCells:
         raw = self.raw
         if raw.objects is not None:
             return [
@@ -153,14 +153,14 @@ class MatchedChunk:
         return values, cell_format
 
 
-def _inside(path: Path, roles: ColumnRoles) -> list[Path]:
+def _inside(path: ColumnPath, roles: ColumnRoles) -> list[ColumnPath]:
     """Return the keys of the fields that lie inside a feature."""
     start = tuple(map(name_key, path))
     inside = (field for field in roles.inner_fields if tuple(map(name_key, field[: len(path)])) == start)
     return [field[len(path) :] for field in inside if len(field) > len(path)]
 
 
-def _without_fields(value: Any, path: Path, roles: ColumnRoles) -> Any:
+def _without_fields(value: Any, path: ColumnPath, roles: ColumnRoles) -> Any:
     return reduce(without_path, _inside(path, roles), value)
 
 

@@ -118,7 +118,7 @@ class CsvReader:
         return self._raw_chunk(columns, ends, spans, faults)
 
     def _require_closed_quotes(self, cells: list[str], start: int, end: int, fault: str | None) -> None:
-        """Raise if a row of several lines may be several rows, between two quotes that mean nothing."""
+        """Raise if a row of several lines may really be several rows between two stray quotes."""
         if fault:
             raise LineError(self._source, int(start), _OPEN_QUOTE)
         for column, cell in enumerate(cells):

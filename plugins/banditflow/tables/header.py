@@ -23,7 +23,7 @@ from banditflow.tables.quoting import with_doubled_quotes
 SEPARATORS = ",;\t|"
 TITLE_LINES = 30
 SAMPLED_LINES = 100
-_FIELD_NAMES = frozenset(name.replace("_", "") for name in (*FIELDS, "id"))
+_FIELD_NAMES = frozenset(map(name_key, (*FIELDS, "id")))
 
 
 class MissingColumnError(DataError):

@@ -75,9 +75,9 @@ class MappedTable:
         column_names |= {field: "" for field, since in _FIELDS_SINCE.items() if version < since}
         slate_is_feature = cache(lambda: "slate" not in columns and self._slate_is_feature())
         self._matcher = ColumnMatcher(self, column_names, wanted, features, slate_is_feature)
-        self._needed = [field for field in needed if field in wanted]
+        self._needed_fields = [field for field in needed if field in wanted]
         needed_columns = filter(None, (column_names[field] for field in (*needed, *columns)))
-        self._required = list(dict.fromkeys((*needed_columns, *features)))
+        self._named_columns = list(dict.fromkeys((*needed_columns, *features)))
         self._reader = ColumnReader(
             self,
             zone=zone,
@@ -103,7 +103,7 @@ class MappedTable:
         """Yield all rows in order, a few megabytes at a time."""
         self.blank = 0
         keys: dict[str, None] = {}
-        unseen = [] if self._sparse else self._required  # any row may leave a key out
+        unseen = [] if self._sparse else self._named_columns  # any row may leave a key out
         try:
             for file in self._files():
                 for raw in file.raw_chunks():
@@ -125,7 +125,7 @@ class MappedTable:
         """Yield the chunks, but raise at the first row that has a fault, or leaves a needed field empty."""
         for chunk in self.chunks():
             problems: dict[int, object] = {}
-            for name in self._needed:
+            for name in self._needed_fields:
                 empty = rows_where(chunk.fields[name].is_null()) if name in chunk.fields else [0]
                 problems |= {int(row): f"{name} is empty" for row in empty[:1]}
             if problems := problems | chunk.faults:
@@ -150,7 +150,9 @@ class MappedTable:
         """Return the columns that were neither a field nor a feature."""
         unnamed = (f"column {number} (no name)" for number in sorted(self._unnamed))
         partition = self._parts.files[0].partition
-        arrival = [name for name in partition if name not in without_date_folders(partition, self._required)]
+        arrival = [
+            name for name in partition if name not in without_date_folders(partition, self._named_columns)
+        ]
         return [*self._matcher.unused, *arrival, *unnamed][:MAX_UNUSED]
 
     def cells_of(self, name: str, *, is_field: bool) -> Iterator[Values]:
@@ -166,10 +168,10 @@ class MappedTable:
             yield from row.cells.values()
 
     def _files(self) -> Iterator[TableFile]:
-        in_header = [name for name in self._required if "*" not in name]
+        in_header = [name for name in self._named_columns if "*" not in name]
         backslashes = self._version >= ReaderVersion.CLEAN_IDS
         for location, partition in self._parts.files:
-            columns = without_date_folders(partition, self._required)
+            columns = without_date_folders(partition, self._named_columns)
             file = TableFile(location, in_header, columns, backslashes=backslashes)
             if not file.is_empty or location == self._parts.location:
                 yield file
@@ -197,7 +199,7 @@ class MappedTable:
         return has_values and self._version != ReaderVersion.RESERVED_NAMES
 
     def _require_columns(self, file: TableFile, header: Collection[str]) -> None:
-        for name in self._required:
+        for name in self._named_columns:
             if not (find(name.removesuffix(".*"), header) or matching(name, header)):
                 raise _missing_column(file, name, header)
 

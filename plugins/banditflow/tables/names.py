@@ -9,7 +9,7 @@ from typing import Any
 from banditflow.features.spelling import to_nfc
 from banditflow.tables.cells import parsed
 
-Path = tuple[str, ...]  # a column, and then the keys that lead to a value inside it
+ColumnPath = tuple[str, ...]  # a column, and then the keys that lead to a value inside it
 
 
 @lru_cache(maxsize=10_000)
@@ -29,7 +29,7 @@ def columns_on_path(name: str) -> list[str]:
     return [".".join(keys[:length]) for length in range(len(keys), 0, -1)]
 
 
-def find(name: str, header: Collection[str]) -> Path | None:
+def find(name: str, header: Collection[str]) -> ColumnPath | None:
     """Return the path that a name stands for. A leading minus is dropped, unless the column has it too."""
     if name in header:
         return (name,)

@@ -1,4 +1,4 @@
-"""Quotes in CSV files that do not follow RFC 4180: escaped with a backslash, or meaning nothing."""
+"""Quotes in CSV files that do not follow RFC 4180: escaped with a backslash, or stray."""
 
 import re
 from functools import cache

@@ -1,4 +1,4 @@
-"""A stretch of a file's rows, with their cells as the file has them."""
+"""A chunk of a file's rows, with their cells as the file has them."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field

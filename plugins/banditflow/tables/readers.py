@@ -80,7 +80,7 @@ class ColumnReader:
         self._ids_were_integers = cache(self._scan_for_integers)
 
     def applies(self, version: ReaderVersion) -> bool:
-        """Return whether to apply a rule that came with this version, and record that the table meets it."""
+        """Return whether to apply a rule that came with this version, and note that the table needs it."""
         self.changed_by.add(version)
         return self._version >= version
 
@@ -172,7 +172,7 @@ class ColumnReader:
             "features": lambda value: self._nested(cells.nested(value), cell_format),
             "per_action": lambda value: self._nested(cells.nested(value), cell_format, expand_by_action),
             "flag": cells.flag,
-            # Any value passes as a slate here. A join ignores what is none, and an import refuses it.
+            # Any value passes as a slate here. A join ignores an invalid one, and an import refuses it.
             "slate": lambda value: self._nested(cells.parsed(value) or value, cell_format, lambda same: same),
             "excluded": _excluded,
             "name_or_names": _name_or_names,

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from banditflow.errors import DataError
 from banditflow.storage.arrays import JSON, as_json, to_array
-from banditflow.values import SCALARS, BadValueError, as_plain
+from banditflow.values import EXACT_FLOATS, BadValueError, are_scalars, as_plain
 
 RawRows = Sequence[Sequence[Any]]  # as a driver gives them
 
@@ -41,7 +41,7 @@ def write_parquet(names: Sequence[str], chunks: Iterable[RawRows], target: Path)
 
 
 def _as_array(name: str, values: Sequence[Any]) -> pa.Array:
-    if not SCALARS.issuperset(map(type, values)):
+    if not are_scalars(values):
         try:
             values = list(map(_as_value, values))
         except BadValueError as error:
@@ -57,7 +57,7 @@ def _as_value(value: Any) -> Any:
         return as_plain(value)
     is_whole = value.is_finite() and value == value.to_integral_value()
     # Keep a price such as 5.00 a float like its neighbours, but never round an id.
-    return int(value) if is_whole and (value.same_quantum(1) or abs(value) >= 2**53) else float(value)
+    return int(value) if is_whole and (value.same_quantum(1) or abs(value) >= EXACT_FLOATS) else float(value)
 
 
 def _common_type(types: set[pa.DataType]) -> pa.DataType:

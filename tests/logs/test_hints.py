@@ -53,15 +53,15 @@ def test_a_file_shipped_again_lands_on_itself(rig, monkeypatch):
     assert shipped(rig, "decisions") == [(ZERO + 1, ZERO + 1)]
 
 
-@pytest.mark.parametrize("before", ["FileIO", "_try_lock"])
+@pytest.mark.parametrize("before", ["FileIO", "_lock_file"])
 def test_a_file_that_closes_under_another_shipper_is_sent_once(rig, monkeypatch, before):
     writer, other, real = Spool(rig.store), Spool(rig.store), getattr(spooling, before)
     writer.write("decisions", [decision(1, 1)])
 
-    def closing_first(subject, *mode):
+    def closing_first(subject, *mode, **options):
         if not mode and writer._open:
             writer._close("decisions")
-        return real(subject, *mode)
+        return real(subject, *mode, **options)
 
     monkeypatch.setattr(spooling, before, closing_first)
     other.ship()

@@ -112,3 +112,5 @@ def test_the_live_model_stays_live_when_it_is_judged_against_the_logs(rig):
     evaluate.run(rig.store, rig.state.serving.live, against_logs=True)
     (_, _, [outcome]), *_ = latest_evaluations(ExperimentSummary(rig.store))
     assert outcome.words == "was live already"
+    table = re.search(r'id="evaluations".*?</table>', render(rig.store, "plotly.js"), re.DOTALL)[0]
+    assert re.findall(r">over ([^<]*)</div>", table) == ["the logging policy", "the uniform policy"]

@@ -135,8 +135,9 @@ def fit_world(experiment: Experiment, rows: Rows, progress: Callable[[str], None
 
 
 def _predictions(experiment: Experiment, rows: Rows, contexts: Contexts, rewards: Floats) -> Floats:
-    """Return the default learner's best guesses. Its `rewards` would be shrunk twice, with the slope."""
-    examples = replace(rows.examples(), reward=rewards, memory_bytes=experiment.train.memory_mb * 2**18)
+    """Return the default learner's predicted rewards before shrinkage, since the slope shrinks them later."""
+    memory_bytes = experiment.train.memory_mb * 2**20 // 4  # the rest is for the rows
+    examples = replace(rows.examples(), reward=rewards, memory_bytes=memory_bytes)
     return posterior_means(examples, contexts, experiment.features, seed=0)
 
 

@@ -72,7 +72,10 @@ def check_join(
 def _window_stats(
     store: Store, state: State, window: Span, result: JoinResult, sample: WindowSample
 ) -> WindowStats | None:
-    """Measure the plain reward once: the model that served may be gone by the time a metric closes."""
+    """Return the window's statistics, without any parts of the reward.
+
+    A join that only closes a metric reuses the earlier ones, since the model that served may be gone by now.
+    """
     for join in state.windows(window):
         if join.open_metrics and (join.span, join.rows_digest) == (window, result.rows_digest):
             return join.watch

@@ -327,8 +327,8 @@ def _matches(
     store: Store, segment: Segment, ids: dict[str, list[str]]
 ) -> Iterator[tuple[tuple[str, str], int, list[str]]]:
     """Yield the id, time and items of each of a join's decisions that has one of these ids."""
-    part = RowRange(output=segment.join.id, start=segment.join.start, end=segment.join.end)
-    for batch in scan(store, [part], [*ids, "time_ms", "action", "slate"], with_holdout=True):
+    row_range = RowRange(output=segment.join.id, start=segment.join.start, end=segment.join.end)
+    for batch in scan(store, [row_range], [*ids, "time_ms", "action", "slate"], with_holdout=True):
         for column, names in ids.items():
             for row in batch.filter(pc.field(column).isin(names)).to_pylist():
                 places = from_json(row["slate"]) if row.get("slate") else ()

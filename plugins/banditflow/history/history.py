@@ -58,17 +58,16 @@ class History:
         show_times_in(self._store.experiment.timezone)
         state = self._store.ledger.whole_state()
         joins = [join for join in state.windows(ALL_TIME) if join.rows and join.end > state.pruned_before]
-        held = (
+        contents = (
             [f"{pluralize(len(joins), 'window')} from {Span(start=joins[0].start, end=joins[-1].end)}"]
             if joins
             else []
         )
-        held += [
+        contents += [
             f"{imported.rows:,} rows imported from {imported.file}" for imported in state.imports.values()
         ]
-        return (
-            f"History of {self._store.experiment.name}: {'; '.join(held) or 'nothing is joined or imported'}."
-        )
+        listed = "; ".join(contents) or "nothing is joined or imported"
+        return f"History of {self._store.experiment.name}: {listed}."
 
     def _repr_html_(self) -> str:
         return html_table(repr(self))

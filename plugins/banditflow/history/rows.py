@@ -32,21 +32,21 @@ FEATURE_PREFIX = "observation."
 
 
 def joined_rows(store: Store, span: Span) -> pa.Table:
-    """Return each decision in a span once. Of an imported decision that is also joined, the joined row."""
+    """Return each decision in a span once. If one is both imported and joined, the joined row wins."""
     state = store.ledger.whole_state()
     known, has_parts = KnownParts(store.experiment, state), bool(store.experiment.rewards.weights)
     tables = [(LOGS, _EMPTY)]
-    for part, left_out in _ranges(state, span):
-        table = scan_table(store, known.ranges([part])[0], [*_READ, "metrics"], with_holdout=True)
+    for row_range, left_out in _ranges(state, span):
+        table = scan_table(store, known.ranges([row_range])[0], [*_READ, "metrics"], with_holdout=True)
         if has_parts:
-            plain = scan_table(store, part, ["reward"], with_holdout=True)
+            plain = scan_table(store, row_range, ["reward"], with_holdout=True)
             table = table.append_column("plain_reward", plain["reward"])
-        if not known.is_complete(part.output):
+        if not known.is_complete(row_range.output):
             table = table.drop_columns("reward").append_column("reward", pa.nulls(len(table), pa.float64()))
-        labels = {"source": part.output, "left_out": left_out}
+        labels = {"source": row_range.output, "left_out": left_out}
         for name, label in labels.items():
             table = table.append_column(name, pa.repeat(pa.scalar(label, pa.string()), len(table)))
-        tables.append((part.dataset, table))
+        tables.append((row_range.dataset, table))
     table = pa.concat_tables([table for _, table in tables], promote_options="permissive")
     if any(dataset != LOGS for dataset, _ in tables):
         table = table.filter(~find_duplicates(tables, [], has_parts=has_parts))
@@ -64,17 +64,17 @@ def usable_rows(store: Store, span: Span, limit: int, min_scanned: int = SCANNED
         *map(source_of, state.usable_with_rows(span)),
         *map(source_of_import, state.usable_imports(span)),
     ]
-    parts = known.ranges(source.row_range() for source in sources if known.is_complete(source.output))
-    if sources and not parts:
+    ranges = known.ranges(source.row_range() for source in sources if known.is_complete(source.output))
+    if sources and not ranges:
         raise NoRowsError(
             "No window has every part of rewards.parts yet, and imported rows have none. Wait for the parts "
             "to close, or use a copy of the file without rewards.parts to go by the plain reward."
         )
-    if not parts:
+    if not ranges:
         raise NoRowsError("There is no healthy joined or imported data for that time. Join or import some.")
     rows = read_rows(
         store,
-        parts,
+        ranges,
         limit,
         memory_mb=experiment.train.memory_mb,
         action_bytes=ACTION_BYTES,
@@ -90,16 +90,19 @@ def usable_rows(store: Store, span: Span, limit: int, min_scanned: int = SCANNED
 
 def _ranges(state: State, span: Span) -> Iterator[tuple[RowRange, str | None]]:
     """Yield the ranges of all stored rows, each with the reason why nothing learns from it."""
-    joined = (part for part in state.segments(span) if part.join.rows and part.join.end > state.pruned_before)
-    sources = [(source_of(part), "held_back" if part.join.failed_checks else None) for part in joined]
+    sources = [
+        (source_of(segment), "held_back" if segment.join.failed_checks else None)
+        for segment in state.segments(span)
+        if segment.join.rows and segment.join.end > state.pruned_before
+    ]
     sources += [
         (source_of_import(record), None) for record in state.imports.values() if record.overlaps(span)
     ]
     for source, reason in sources:
         whole = source.row_range().within(span.start, span.end)
         kept = whole.without(state.excluded)
-        yield from ((part, reason) for part in kept)
-        yield from ((part, "excluded") for part in whole.without(kept))
+        yield from ((row_range, reason) for row_range in kept)
+        yield from ((row_range, "excluded") for row_range in whole.without(kept))
 
 
 def _with_feature_columns(store: Store, table: pa.Table) -> pa.Table:

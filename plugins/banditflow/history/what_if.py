@@ -193,7 +193,7 @@ class _RulePolicy(Policy):
         eligible = [chances.get(name, 0) for name in menu]
         is_valid = all(chance >= 0 for chance in chances.values())
         if is_valid and all(
-            math.isclose(sum(part), 1, abs_tol=ROUNDING) for part in (eligible, chances.values())
+            math.isclose(sum(values), 1, abs_tol=ROUNDING) for values in (eligible, chances.values())
         ):
             return np.divide(eligible, sum(eligible), dtype=float)
         raise ConfigError(

@@ -89,8 +89,8 @@ FINDINGS = {
     "exclude it.",
     "no_model_approved": f"{_NO_MODEL_SINCE} One goes live only once its proposal is approved under "
     "Required Actions.",
-    "canaries_undecided": "{count} canaries in a row have ended undecided since {since:time}. Windows are "
-    "likely too thin to prove a small gain: lengthen gate.canary, or the period.",
+    "canaries_undecided": "{count} canaries in a row have ended undecided since {since:time}. Windows "
+    "likely have too few decisions to prove a small gain: lengthen gate.canary, or the period.",
     "job_failed": "{output} failed at {since:time}: {error} Its task's log has more.",
     "trial_failed": "The trial {label} failed: {error}",
     "trial_paused": "The trial {label} is paused. Resume it.",
@@ -101,7 +101,8 @@ FINDINGS = {
     "model_damaged": "{model_id} is served, but its files cannot be loaded, so a new server cannot start "
     "with it. {error} Or roll back.",
     "store_unreadable": "The store {store} cannot be read. {error}",
-    "store_unreachable": "The store {store} cannot be read. {error_type}: {error}. Check the way to it.",
+    "store_unreachable": "The store {store} cannot be read. {error_type}: {error}. Check the network "
+    "and the credentials.",
     "server_down": "The server {server} does not answer ({error_type}), so applications get no decisions. "
     "Start it, or correct its address.",
     "server_of_other_experiment": "The server {server} serves the experiment {experiment!r}. "
@@ -110,7 +111,8 @@ FINDINGS = {
     "It cannot reach the store or load the model: read its log.",
     "catalogue_stale": "The catalogue cannot be read, so its last good version, {version}, stays in use. "
     "{error}",
-    "catalogue_unreachable": "The catalogue cannot be reached from here: {error}. Check the way to it.",
+    "catalogue_unreachable": "The catalogue cannot be reached from here: {error}. Check its address, the "
+    "network and the credentials.",
     "catalogue_unusable": "The catalogue cannot be read, so nothing can be decided. {error}",
     "erasure_running": "An erasure is running or was interrupted, so the store still holds some of its "
     "units. The next run finishes it, and so does `banditflow prune`.",

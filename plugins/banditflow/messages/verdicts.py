@@ -93,7 +93,7 @@ VERDICTS = {
     "gate_off": "The gate is off.",
     "live_is_newer": "The live model has learned newer data.",
     "live_learned_erased": "The live model learned from units that have been erased.",
-    "waits_for_canary": "It waits until the canary's trial is over, unless it earns surely more.",
+    "waits_for_canary": "It waits until the canary has ended, unless it earns surely more.",
     "for_comparison": "For comparison:",
     "worse_than_logs": "To serve the rule that made the logs meanwhile, add `baseline` to the experiment's "
     "file. If that rule used something that the logs lack, add it as a feature.",

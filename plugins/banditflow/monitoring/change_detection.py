@@ -69,7 +69,7 @@ def exploring_share(state: State, due: datetime) -> float:
     drop = next((drop for drop in drops(state)[-1:] if not drop.over), None)
     low = _low_windows(state, drop)
     recent = low[:COOLDOWN_WINDOWS]
-    if not low or not stats_of(low[0]).model_id:  # logs that name no model would not show what it found
+    if not low or not stats_of(low[0]).model_id:  # the calibration slope needs logs that name a model
         return 0
     if not (before := _usable_before(state, low[-1])[-NEW_NORMAL:]):
         return 0
@@ -78,7 +78,7 @@ def exploring_share(state: State, due: datetime) -> float:
     for past in reversed(state.deployments):
         if past.cause == "recovery" and past.serving.explore and past.at >= recent[-1].start:
             return state.serving.explore if past.at > due else 0
-    # Do not explore if nothing is paid at all, as with a dead feed. The floor finds any action that pays.
+    # Do not explore without any reward, as with a dead feed. `learner.floor` still tries every action.
     if (level := stats_of(low[0]).while_paying) is None or _has_enough_exploration(recent):
         return 0
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from banditflow.backends.server import NO_USABLE_ANSWER, served_revision, server_of
 from banditflow.errors import BanditflowError, RetiredError
 from banditflow.messages.message import Message
-from banditflow.monitoring.findings import is_stale, progress_findings, traffic_findings
+from banditflow.monitoring.findings import is_stale, open_finding, progress_findings, traffic_findings
 from banditflow.monitoring.guardrails import breaches
 from banditflow.store.catalogues import Catalogue
 from banditflow.store.erasure_progress import ErasureProgress, describe_left
@@ -100,7 +100,7 @@ def check_condition(store: Store, *, live_checks: bool = True) -> Condition:
 
 def _dated_finding(store: Store, state: State, kind: str, level: Level, fault: Message) -> Finding:
     """Return a finding that dates from when the monitor first saw it."""
-    since = known.since if (known := state.findings.get(f"{kind}/")) else store.clock()
+    since = known.since if (known := open_finding(state, kind)) else store.clock()
     return Finding(kind=kind, level=level, messages=[fault, Message.of("seen_since")], since=since)
 
 

@@ -1,4 +1,4 @@
-"""Read the parts of an experiment's summary that the ledger does not hold."""
+"""Read the figures of an experiment's summary that the ledger does not hold."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection

@@ -20,6 +20,13 @@ STALL_LIMIT = 3  # windows or verdicts without progress that make a finding
 PAUSE_LOOKBACK = timedelta(days=70)
 
 
+def open_finding(state: State, kind: str, subject: str = "") -> Finding | None:
+    """Return the finding of this kind and subject that the ledger holds as open."""
+    return next(
+        (past for past in state.findings.values() if (past.kind, past.subject) == (kind, subject)), None
+    )
+
+
 def is_stale(store: Store, joined_until: datetime) -> bool:
     """Return whether STALL_LIMIT windows have closed since this time."""
     window = last_closed_window(store.experiment, store.clock())
@@ -175,7 +182,7 @@ def _never_rewarded(active: list[Join]) -> Finding | None:
     if has_only_zeros(active):
         messages = [Message.of("always_zero", matched=matched)]
         return Finding(kind="no_rewards", level=level, messages=messages, since=active[0].start)
-    # From MIN_EVENTS matches on, the check match_rate has a past to go by.
+    # From MIN_EVENTS matches on, the health check match_rate knows the usual rate, and takes over.
     if rows < MIN_EVENTS or matched >= MIN_EVENTS or unmatched < MIN_EVENTS * matched:
         return None
     observed = Message.of("few_rewards" if matched else "no_rewards", matched=matched, rows=rows)

@@ -13,6 +13,7 @@ from banditflow.config.monitor import Guardrail
 from banditflow.evaluation.guardrails import MetricLevel, Unmeasured, not_measured
 from banditflow.evaluation.variance import Totals, variance_of_mean
 from banditflow.messages.message import Message
+from banditflow.monitoring.findings import open_finding
 from banditflow.monitoring.joins import (
     MIN_EVENTS,
     USUAL_WINDOWS,
@@ -129,8 +130,8 @@ def _holdout_reference(store: Store, state: State, name: str) -> Reference | Non
     ]
     segments = [segment for segment in closed[-USUAL_WINDOWS:] if name in segment.join.metrics]
     columns, in_holdout = ["unit_id", "holdout", "metrics"], pc.field("holdout")
-    parts = [source_of(segment).row_range() for segment in segments]
-    tables = [scan_table(store, part, columns, in_holdout, with_holdout=True) for part in parts]
+    ranges = [source_of(segment).row_range() for segment in segments]
+    tables = [scan_table(store, row_range, columns, in_holdout, with_holdout=True) for row_range in ranges]
     with_holdout = [(segment, table) for segment, table in zip(segments, tables, strict=True) if len(table)]
     if not with_holdout:
         return None
@@ -182,7 +183,7 @@ def _gradual_breach(state: State, name: str, limits: Guardrail) -> Finding | Non
     now, newest = level(recent, name, fixed), level(joins[-1:], name, fixed)
 
     # Once open, it lasts while the estimate is beyond the limit, unless the newest window is surely back.
-    open_alarm = state.findings.get(f"guardrail/{name}")
+    open_alarm = open_finding(state, "guardrail", name)
     open_alarm = open_alarm if open_alarm and open_alarm.level == "alarm" else None
     half_width = 0 if open_alarm else Z_THRESHOLD * (now.error**2 + fixed.swing) ** 0.5
     limit = _exceeded(limits, now.mean, fixed.mean, half_width)
@@ -198,7 +199,7 @@ def _missing_metric(state: State, name: str) -> Finding | None:
     joins = [join for join in usable_joins(state) if name in join.metrics]
     if not joins or not (cause := unmeasured(state, name)):
         return None
-    since = known.since if (known := state.findings.get(f"guardrail/{name}")) else joins[-1].start
+    since = known.since if (known := open_finding(state, "guardrail", name)) else joins[-1].start
     return _finding("warning", name, since, Message.of("nothing_promoted"), not_measured(name, cause))
 
 

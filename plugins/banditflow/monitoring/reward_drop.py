@@ -24,7 +24,7 @@ class Drop:
     start: datetime
     level: Level
     usual: Totals
-    floor: float  # the reward from which shares of the usual one are counted
+    origin: float  # the reward from which shares of the usual one are counted
     recovery_share: float  # the share of the usual reward at which it is over
     cause: str  # the code of the message that gives the likely cause
     windows: list[Join] = field(default_factory=list)
@@ -45,14 +45,14 @@ def drops(state: State, span: Span = ALL_TIME, *, plain: bool = False) -> list[D
     joins: list[Join] = []  # outside any drop
     rewards: list[Totals] = []
     by_start: dict[datetime, Totals] = {}
-    rule = None
+    reward_rule = None
     for join in usable_joins(state, span) if plain else comparable_joins(state, span):
         is_traded = plain and (kept := stats_of(join).kept) is not None and kept < MIN_KEPT
-        if is_traded or (rule and join.reward_rule not in (None, rule)):  # earlier windows do not compare
-            joins, rewards, by_start = [], [], {}
+        if is_traded or (reward_rule and join.reward_rule not in (None, reward_rule)):
+            joins, rewards, by_start = [], [], {}  # earlier windows are no longer comparable
             if detected:
                 detected[-1].over = True
-        rule = join.reward_rule or rule
+        reward_rule = join.reward_rule or reward_rule
         seasonal = [by_start[join.start - season] for season in _SEASONS if join.start - season in by_start]
         drop = detected[-1] if detected and not detected[-1].over else None
         if drop:
@@ -103,42 +103,45 @@ def _detect_drop(joins: Sequence[Join], rewards: Sequence[Totals], seasonal: Seq
             return None
         usual = _lowest([usual, *seasonal])
         # A cost that doubles counts as a reward that halves.
-        floor = 0 if usual.mean > 0 else usual.mean - max(-2 * usual.mean, usual.variance**0.5 / 2)
-        if usual.mean <= floor or _shortfall(now, usual, 0.9, floor) < Z_THRESHOLD:
+        origin = 0 if usual.mean > 0 else usual.mean - max(-2 * usual.mean, usual.variance**0.5 / 2)
+        if usual.mean <= origin or _shortfall(now, usual, 0.9, origin) < Z_THRESHOLD:
             continue
         level: Level = "alarm"
         calibration = stats_of(joins[-1]).edge
         if stats_of(joins[-1]).changes:
             cause = "drop_feature"
         elif (
-            _shortfall(now, usual, 0.8, floor) >= Z_THRESHOLD
+            _shortfall(now, usual, 0.8, origin) >= Z_THRESHOLD
             and calibration
             and calibration[0] + Z_THRESHOLD * calibration[1] < 0.25
         ):
             cause = "drop_ranking"
-        elif _shortfall(now, usual, 0.5, floor) >= Z_THRESHOLD:
+        elif _shortfall(now, usual, 0.5, origin) >= Z_THRESHOLD:
             cause = "drop_large"
-        elif len(past) >= 3 and all(_shortfall(now, window, 0.75, floor) >= Z_THRESHOLD for window in past):
+        elif len(past) >= 3 and all(_shortfall(now, window, 0.75, origin) >= Z_THRESHOLD for window in past):
             cause = "drop_lasting"
             level = "alarm" if joins[-count].start - joins[before][0].start >= _SEASONS[0] else "warning"
         else:
             continue
-        recovery_share = min(max((1 + (now.mean - floor) / (usual.mean - floor)) / 2, 0.75), 0.9)
+        recovery_share = min(max((1 + (now.mean - origin) / (usual.mean - origin)) / 2, 0.75), 0.9)
         if stats_of(joins[-1]).changes:  # demand more: a model may only have adapted to the broken feature
             recovery_share = 0.9
-        return Drop(joins[-count].start, level, usual, floor, recovery_share, cause, list(joins[-count:]))
+        return Drop(joins[-count].start, level, usual, origin, recovery_share, cause, list(joins[-count:]))
     return None
 
 
-def _shortfall(now: Totals, usual: Totals, share: float, floor: float) -> float:
-    """Return the standard errors by which `now` lies below a share of the usual, counting from `floor`."""
-    variance = max(now.variance, share * usual.variance, 1e-4 * (usual.mean - floor) ** 2) / now.rows
-    gap = share * (usual.mean - floor) - (now.mean - floor)
+def _shortfall(now: Totals, usual: Totals, share: float, origin: float) -> float:
+    """Return the standard errors by which `now` lies below a share of the usual, counting from `origin`."""
+    variance = max(now.variance, share * usual.variance, 1e-4 * (usual.mean - origin) ** 2) / now.rows
+    gap = share * (usual.mean - origin) - (now.mean - origin)
     return float(gap / ((variance + (share * usual.error) ** 2) ** 0.5 or 1))
 
 
 def _usual(joins: Sequence[Join], before: Sequence[Totals], count: int) -> Totals:
-    """Return the reward of the last few windows, without a weaker model's; or of more, if those are thin."""
+    """Return the usual reward: that of the last few windows, or of all in `before` if those are too noisy.
+
+    Of the last few, only the newest model's windows count if they earned clearly more.
+    """
     last = zip(joins[-3 * count :], before[-3 * count :], strict=True)
     model_id = stats_of(joins[-1]).model_id
     of_model = Totals.pooled([totals for join, totals in last if stats_of(join).model_id == model_id])
@@ -156,7 +159,7 @@ def _has_recovered(drop: Drop, seasonal: Sequence[Totals]) -> bool:
     usual = _lowest([drop.usual, *seasonal])
     pools = (Totals.pooled([adjusted_totals(join) for join in drop.windows[-count:]]) for count in POOL_SIZES)
     return any(
-        _shortfall(now, usual, drop.recovery_share, drop.floor) <= 0
-        and _shortfall(now, usual, 0.5, drop.floor) < -2
+        _shortfall(now, usual, drop.recovery_share, drop.origin) <= 0
+        and _shortfall(now, usual, 0.5, drop.origin) < -2
         for now in pools
     )

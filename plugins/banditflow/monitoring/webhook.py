@@ -30,7 +30,7 @@ _FAILURE_IN_BODY = re.compile(
 
 
 class _NoRedirects(HTTPRedirectHandler):
-    """A redirect would turn the POST into a GET, whose success means nothing."""
+    """Refuses redirects, which would turn the POST into a GET, whose success means nothing."""
 
     def redirect_request(self, *_: Any, **__: Any) -> None:
         return None

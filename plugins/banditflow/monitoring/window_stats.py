@@ -147,7 +147,7 @@ class WindowSample:
         ] or learned
         if not unchanged:
             return []
-        row_range = RowRange(output=unchanged[-1].join.id, start=unchanged[-1].start, end=unchanged[-1].end)
+        row_range = source_of(unchanged[-1]).row_range()
         before = first_rows(self._store, row_range, COMPARED_ROWS).examples().contexts
         return input_changes(before, self.subsample(COMPARED_ROWS).examples().contexts, self.load(model.id))
 
@@ -172,13 +172,13 @@ def _calibration(rows: Rows, policy: ModelPolicy) -> dict[str, Any]:
     weights = rows.counts * _stratified_weights(rows.numbers("action_prob") < EXPLORED_PROBABILITY)
     rows, weights = rows.where(weights > 0), weights[weights > 0] / weights.sum()
     examples = rows.examples()
-    contexts, floor = examples.contexts, min(examples.reward.min(), 0)
-    eligible, reward = contexts.eligible, examples.reward - floor
+    contexts, origin = examples.contexts, min(examples.reward.min(), 0)
+    eligible, reward = contexts.eligible, examples.reward - origin
     served, predicted = rows.served(eligible.shape[1]), policy.rewards(contexts)
     if np.isnan(served).any():
         served = policy.probabilities(contexts)
     # A learner that predicts no rewards shows what it prefers by its probabilities.
-    value = eligible * (policy.probabilities(contexts) if predicted is None else predicted - floor)
+    value = eligible * (policy.probabilities(contexts) if predicted is None else predicted - origin)
     taken, sizes = value[np.arange(len(rows)), examples.chosen], eligible.sum(axis=1)
     advantage, mean = taken - (served * value).sum(axis=1), weights @ reward
     advantage_variance, expected = weights @ advantage**2, weights @ taken

@@ -62,9 +62,9 @@ def _reward(summary: ExperimentSummary) -> Figure:
             # A change that no window shows yet stays at the edge, rather than stretch the axis.
             at = show_clock(min(change.first_served, windows[-1].end))
             marks[change.kind].append((at, state.numbered(str(change.deployment.serving))))
-    for height, (kind, (symbol, sign, colour)) in enumerate(_MARKERS.items()):
+    for height, (kind, (symbol, glyph, colour)) in enumerate(_MARKERS.items()):
         if marks[kind]:
-            legend.append((sign, colour, kind))
+            legend.append((glyph, colour, kind))
             traces.append(
                 {
                     "x": [at for at, _ in marks[kind]],

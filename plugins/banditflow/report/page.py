@@ -35,7 +35,7 @@ _TEMPLATES.globals |= {"model_name": model_name, "is_all_uniform": is_all_unifor
 _TEMPLATES.filters |= {
     "duration": show_duration,
     "time": lambda moment: show_time(moment.replace(microsecond=0)) if moment else "",
-    "figure": lambda value: format_number(value) if isinstance(value, int | float) else "",
+    "number": lambda value: format_number(value) if isinstance(value, int | float) else "",
     "gain": partial(format_number, signed=True),
     "signed": "{:+z,.1%}".format,
     "percent": lambda share: "<1%" if 0 < share < 0.005 else f"{share:.0%}",

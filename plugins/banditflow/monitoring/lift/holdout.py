@@ -57,7 +57,7 @@ class WindowUnits:
     is_mixed: bool  # whether any unit is both in and out of the holdout
     rewards: Floats
     times: Indices
-    draws: Floats
+    hashes: Floats
 
     @classmethod
     def of(cls, rows: WindowRows) -> Self:
@@ -68,8 +68,8 @@ class WindowUnits:
         first, held = order[np.diff(unit[order], prepend=-1) > 0], rows.numbers("holdout") > 0
         is_mixed = bool((held != held[first][unit]).any())
         rewards = np.bincount(unit, rows.numbers("reward")).astype(float)
-        draws = rows.numbers("draw")[first]
-        return cls(encoded.dictionary, first, held[first], is_mixed, rewards, times[first], draws)
+        hashes = rows.numbers("draw")[first]
+        return cls(encoded.dictionary, first, held[first], is_mixed, rewards, times[first], hashes)
 
 
 @dataclass
@@ -77,18 +77,18 @@ class KnownUnits:
     """The units that have come since the holdout began. Only a first visit is sure to precede any effect."""
 
     table: pa.Table
-    share: float = 1  # only units whose `draw` is below this are known
+    share: float = 1  # only units whose hash (the column `draw`) is below this are known
 
     def new_among(self, units: WindowUnits) -> Mask:
         """Mark the units that come for the first time."""
         known = self.table["unit_id"]
         is_known = pc.is_in(units.names, known.filter(pc.is_in(known, units.names)).combine_chunks())
-        return np.asarray((units.draws < self.share) & ~is_known.to_numpy(zero_copy_only=False))
+        return np.asarray((units.hashes < self.share) & ~is_known.to_numpy(zero_copy_only=False))
 
     def add(self, units: WindowUnits, is_new: Mask, end_ms: int) -> None:
         """Remember the units of a window."""
         last = pc.if_else(pc.is_in(self.table["unit_id"], units.names), end_ms, self.table["last_ms"])
-        new = [units.names.filter(is_new), units.draws[is_new], units.times[is_new]]
+        new = [units.names.filter(is_new), units.hashes[is_new], units.times[is_new]]
         added = pa.table([*new, np.full(is_new.sum(), end_ms)], schema=KNOWN_UNITS)
         self.table = pa.concat_tables([self.table.set_column(3, "last_ms", last), added]).combine_chunks()
         while len(self.table) > MAX_KNOWN_UNITS:

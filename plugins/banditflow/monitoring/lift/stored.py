@@ -90,7 +90,7 @@ class StoredSums:
         kept = [window for window in self._windows if not window.is_pruned]
         last_pruned = [window for window in self._windows if window.is_pruned][-1:]
         for name in self._names - set(map(self._name_of, last_pruned + kept)):
-            # Pruned windows cannot be summed again, so the sums of other settings wait for those to return.
+            # Pruned windows cannot be summed again, so keep other settings' sums in case they are restored.
             is_irreplaceable = last_pruned and not name.startswith(self._prefix)
             if not is_irreplaceable and not name.startswith("."):  # another run's temporary file
                 (self._folder / name).remove()

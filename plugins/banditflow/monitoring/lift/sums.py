@@ -37,7 +37,7 @@ class Terms:
     bucket: Indices
     reward: Floats
     held: Floats  # 1 in the holdout
-    contrast: Floats  # 1 less its weight, which is 0 on average
+    contrast: Floats  # 1 minus its importance weight; this averages 0
     covariates: Floats  # (3, decisions); 0 where the draw was made at an earlier decision of the unit
     null_contrast: Floats  # gives the variance if the holdout's rewards were like those outside it
     square: Floats  # the expected square of its importance weight

@@ -62,7 +62,7 @@ def _weights(experiment: Experiment, batch: pa.Table) -> Floats:
 
     @cache
     def uniform(menu: str, drawn: int | None) -> dict[str, float]:
-        """Of a shortlist, only the first actions were drawn at random, so the choice is among those."""
+        """Return the uniform policy over a menu, or over the first `drawn` (random) items of a shortlist."""
         actions = tuple(from_json(menu))[:drawn]
         shares = evenly(Contexts([{}], [actions], [None]), experiment.max_share)[0]
         return dict(zip(actions, shares.tolist(), strict=True))

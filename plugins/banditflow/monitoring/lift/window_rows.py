@@ -30,7 +30,7 @@ class WindowRows:
     """The rows of a window. Of a window that would not fit in memory, those of a sample of its units."""
 
     table: pa.Table
-    share: float  # the sample is the rows whose `draw` is below this
+    share: float  # the sample is the rows whose unit's hash (the column `draw`) is below this
 
     def numbers(self, column: str) -> Floats:
         """Return a column as floats."""
@@ -78,7 +78,7 @@ def read_window(
     more_columns: tuple[str, ...] = (),
     reduce: Callable[[pa.Table], pa.Table] = lambda batch: batch,
 ) -> WindowRows:
-    """Read a range of about so many `rows`, with a `draw` for each, and its `segment` of the feature `by`.
+    """Read a range of about so many `rows`, adding the unit's hash as `draw`, and `by` as `segment`.
 
     `reduce` replaces `more_columns` in each batch by what is needed of them.
     """
@@ -89,10 +89,10 @@ def read_window(
     batches = []
     for batch in scan(store, [row_range], columns, with_holdout=True):
         units = batch["unit_id"].cast(pa.string())
-        numbers = draws(pc.coalesce(units, batch["event_id"].cast(pa.string())))
+        hashes = unit_hashes(pc.coalesce(units, batch["event_id"].cast(pa.string())))
         table = batch.drop_columns(["event_id", "unit_id"]).append_column("unit_id", units)
-        table = table.append_column("draw", [numbers])
-        table = reduce(table if share == 1 else table.filter(numbers < share))
+        table = table.append_column("draw", [hashes])
+        table = reduce(table if share == 1 else table.filter(hashes < share))
         if by:
             segments = [_segment(text, by) for text in table["observation"].to_pylist()]
             table = table.append_column("segment", pa.array(segments, pa.string()))
@@ -103,7 +103,7 @@ def read_window(
     return WindowRows(pa.concat_tables(kept, promote_options="permissive"), float(share))
 
 
-def draws(names: pa.ChunkedArray) -> Floats:
+def unit_hashes(names: pa.ChunkedArray) -> Floats:
     """Return for each name a hash in [0, 1), independent of the one that picks the holdout."""
     checksums = np.fromiter(map(zlib.crc32, names.cast(pa.binary()).to_pylist()), np.uint64, len(names))
     mixed = checksums * np.uint64(0x9E3779B97F4A7C15)

@@ -44,7 +44,7 @@ def dying_at(write):
 
 def remember_sql(patch, folder):
     """Each piece of SQL work really runs, but once for equal inputs. Most of its time is DuckDB starting."""
-    run, compare, known = JoinSpec.run, missing_logs._compared, {}
+    run, compare, known = JoinSpec.run, missing_logs._count_missing, {}
 
     def joined(spec, files, output):
         if any(len(files.locate(file.name).read() or b"") != file.size for file in spec.files):
@@ -63,14 +63,14 @@ def remember_sql(patch, folder):
             files_by_name[file.name] = known[key]._replace(version=file.version)
         return files_by_name
 
-    def compared(store, spec, manifest, standing):
-        if (key := (spec.id, standing.join.id, standing.span)) not in known:
-            known[key] = compare(store, spec, manifest, standing)
+    def compared(store, spec, result, recorded):
+        if (key := (spec.id, recorded.join.id, recorded.span)) not in known:
+            known[key] = compare(store, spec, result, recorded)
         return known[key]
 
     patch.setattr(JoinSpec, "run", joined)
     patch.setattr(LineParser, "scan", scanned)
-    patch.setattr(missing_logs, "_compared", compared)
+    patch.setattr(missing_logs, "_count_missing", compared)
 
 
 class Tally(Learner):

@@ -16,7 +16,7 @@ from banditflow.jobs.train.spec import TrainSpec
 from banditflow.storage.location import Location
 from banditflow.store.catalogues import with_bases
 from banditflow.store.ledger.format import MANIFEST
-from banditflow.store.outputs import folder_of
+from banditflow.store.outputs import SCRATCH_FOLDER, folder_of
 from banditflow.store.store import Store, StoreFiles
 
 _SPECS_BY_PREFIX: dict[str, type[Spec]] = {kind.prefix: kind for kind in (TrainSpec, EvaluateSpec)}
@@ -32,7 +32,7 @@ class _JobReport(BaseModel):
 
 def scratch(files: StoreFiles, job: str) -> Location:
     """Return the folder that holds one job's inputs and output until the output is published."""
-    return files.root / "scratch" / job
+    return files.root / SCRATCH_FOLDER / job
 
 
 def input_paths(files: StoreFiles, outputs: Iterable[str]) -> list[str]:

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict
 from banditflow.errors import DataError
 from banditflow.storage.digests import digest
 from banditflow.store.ledger.format import read_stored
+from banditflow.store.outputs import OUTPUT_ID
 from banditflow.store.store import StoreFiles
 
 
@@ -33,7 +34,7 @@ class Spec(Plan):
     @property
     def inputs(self) -> list[str]:
         """The ids of outputs that the spec names. A job may read these, and a remote one gets no others."""
-        ids = re.findall(r'"([a-z]+-[0-9a-f]{16})"', self.model_dump_json(exclude=self.incidental))
+        ids = re.findall(f'"({OUTPUT_ID})"', self.model_dump_json(exclude=self.incidental))
         return sorted(set(ids))
 
     @abstractmethod

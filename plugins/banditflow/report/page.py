@@ -22,6 +22,7 @@ from banditflow.report.entries import ListEntry
 from banditflow.report.evaluations import latest_evaluations
 from banditflow.report.names import ActionNames
 from banditflow.steps import evaluate, train, trial_states
+from banditflow.storage.digests import DIGEST
 from banditflow.store.ledger.records import Join, Model
 from banditflow.store.ledger.state import State
 from banditflow.store.outputs import Manifest
@@ -88,7 +89,7 @@ def render(store: Store, plotly_url: str | None = None, navigation: Navigation |
 
 def result(store: Store, output: str, back: str) -> str | None:
     """Render one join, model, trial or evaluation; None if the store does not have it."""
-    state, kind = store.ledger.state(), re.fullmatch(r"(join|model|evaluation)-[0-9a-f]{16}", output)
+    state, kind = store.ledger.state(), re.fullmatch(f"(join|model|evaluation)-{DIGEST}", output)
     manifest, trial = kind and store.outputs.find(output), state.trials.get(output)
     if not (manifest or trial):
         return None

@@ -13,6 +13,7 @@ from banditflow.backends.aws.training import TrainingJobs
 from banditflow.errors import DataError
 from banditflow.retention.delete_store import Resource
 from banditflow.store.ledger.state import State
+from banditflow.store.outputs import SCRATCH_FOLDER
 from banditflow.store.store import Store
 
 
@@ -82,7 +83,7 @@ def glue_tables(store: Store) -> Iterator[Resource]:
     with suppress_absent():  # the database has gone, with its tables
         tables = list(pages.search("TableList"))
     for table in tables:
-        if table.get("StorageDescriptor", {}).get("Location") == f"{store.root}/scratch/":
+        if table.get("StorageDescriptor", {}).get("Location") == f"{store.root}/{SCRATCH_FOLDER}/":
             remove = partial(_delete, client.delete_table, DatabaseName=database, Name=table["Name"])
             yield Resource(f"the Glue table {database}.{table['Name']}", remove)
 

@@ -6,11 +6,13 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from banditflow.storage.digests import DIGEST
 from banditflow.storage.location import Location, remove_files
 from banditflow.storage.versions import protection
 from banditflow.store.assignments.assignments import FOLDER as STICKY_FOLDER
 from banditflow.store.assignments.assignments import SQLITE_FOLDER, Assignments
 from banditflow.store.ledger.dynamodb import TABLE_FILE, DynamoJournal
+from banditflow.store.outputs import SCRATCH_FOLDER
 from banditflow.store.store import DELETED, Store
 
 # The folders of docs/formats.md, which may hold a user's files too. What banditflow puts into them has a
@@ -21,17 +23,17 @@ FOLDERS |= {
     "cache": r"ledger|logs(-\d+)?|cloudwatch",
     "catalogues": r"seen|latest\.json",
     "endpoint": "",
-    "erased": r"salt|progress|[0-9a-f]{16}\.json",
+    "erased": rf"salt|progress|{DIGEST}\.json",
     "ledger": rf"\d{{10}}\.json|{TABLE_FILE}",
     "lift": "sums|units|latest",
     "limits": r"\d{12,13}",
-    "scratch": "",
+    SCRATCH_FOLDER: "",
     "specs": "",
     "spool": r".*\.jsonl|shipping\.lock|last-good|known-.*",
     "sticky": "marker",
 }
 DELETED_WHOLE = {"decisions", "rewards", "store-id", "accepted"}  # whatever their files are named
-_WITH_DIGEST = r".*-[0-9a-f]{16}([-.].*)?|(\.|doctor-)[0-9a-f]{32}.*"  # or temporary, or doctor's
+_WITH_DIGEST = rf".*-{DIGEST}([-.].*)?|(\.|doctor-)[0-9a-f]{{32}}.*"  # or temporary, or doctor's
 
 
 class Resource(NamedTuple):

@@ -26,6 +26,7 @@ from banditflow.store.erased_outputs import content_without_erased, erased_rows,
 from banditflow.store.erasure_progress import SkipReason
 from banditflow.store.ledger.records import LOGS, Learned, Model
 from banditflow.store.log_format import log_format_of
+from banditflow.store.outputs import SCRATCH_FOLDER
 from banditflow.store.rows import holds_rows
 from banditflow.store.store import Store
 from banditflow.times import from_ms
@@ -195,7 +196,7 @@ class FileEraser:
         """Search an old version. A working file cannot be searched, so each erasure deletes it."""
         file = version.file
         folder, _, rest = self.files.name_of(file).partition("/")
-        if folder == "scratch" or _ATHENA_NOTES in file.path:
+        if folder == SCRATCH_FOLDER or _ATHENA_NOTES in file.path:
             return scope.is_everything or self._name_of(version) in scope.retried
         if not ((role := self._role_of(file)) or folder in OUTPUTS_WITH_UNITS):
             return False

@@ -23,7 +23,7 @@ from banditflow.store.ledger.format import MANIFEST
 from banditflow.store.ledger.records import BASELINE, Import, Join, Model, Pruning
 from banditflow.store.ledger.state import State
 from banditflow.store.log_format import log_format_of
-from banditflow.store.outputs import folder_of, manifest_first
+from banditflow.store.outputs import OUTPUT_ID, SCRATCH_FOLDER, folder_of, manifest_first
 from banditflow.store.query_logs import QUERY_MARGIN, day_folder
 from banditflow.store.store import Store
 from banditflow.times import EPOCH, Span
@@ -32,7 +32,7 @@ MIN_AGE = timedelta(days=1)  # anything younger may be part of a run that is und
 SPEC_RETENTION = timedelta(days=7)
 ROLLBACKS = 5  # how many formerly live models are kept, to roll back to
 NEWEST_MODELS = 10  # how many of the newest models are kept
-_ID = re.compile("[a-z]+-[0-9a-f]{16}")  # any other folder is somebody else's
+_ID = re.compile(OUTPUT_ID)  # any other folder is somebody else's
 _OUTPUT_FOLDERS = ("joins", "models", "evaluations", "imports", "batches", "catalogues")
 
 
@@ -192,7 +192,7 @@ class _PrunePlan:
     def working_files(self) -> Iterator[ListedFile]:
         root, trials = self._store.root, self._state.trials
         yield from old_read_results(self._store, self.before - timedelta(days=1))
-        for entry in (root / "scratch").entries():
+        for entry in (root / SCRATCH_FOLDER).entries():
             yield from self._files_if_old(entry.location)
         for entry in (root / "trials").entries():
             name = entry.location.name

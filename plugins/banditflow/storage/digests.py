@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+DIGEST = "[0-9a-f]{16}"  # the pattern of what `digest` returns
+
 
 def digest(content: Any) -> str:
     """Return a short, stable hash of anything that can be written as JSON."""

@@ -12,13 +12,16 @@ from pydantic import BaseModel
 
 from banditflow.errors import DataError
 from banditflow.storage.caches import memoized
-from banditflow.storage.digests import checksum
+from banditflow.storage.digests import DIGEST, checksum
 from banditflow.storage.location import RESTORE, ListedFile, Location
 from banditflow.storage.parquet import MissingFileError
 from banditflow.storage.rewriting import BusyFileError, require_unchanged, rewrite
 from banditflow.store.erased import Erased
 from banditflow.store.erased_outputs import content_without_erased
 from banditflow.store.ledger.format import FORMAT, MANIFEST, read_stored
+
+OUTPUT_ID = f"[a-z]+-{DIGEST}"  # a pattern: the output's kind, and the digest of its inputs
+SCRATCH_FOLDER = "scratch"  # holds the files of remote jobs until their outputs are published
 
 
 def folder_of(output_id: str) -> str:

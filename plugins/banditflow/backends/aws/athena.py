@@ -20,6 +20,7 @@ from banditflow.storage.compression import GZIP_MAGIC
 from banditflow.storage.digests import digest
 from banditflow.storage.location import Location
 from banditflow.storage.session import as_config_error, error_code
+from banditflow.store.outputs import SCRATCH_FOLDER
 from banditflow.store.store import Store
 
 MAX_QUERY_BYTES = 262_144
@@ -131,7 +132,7 @@ class Unload:
 
     def _table(self) -> str:
         """Create the store's one table if need be, and return its name, which is a hash of its definition."""
-        definition, database = _lines_table(str(self._store.root / "scratch")), self._settings.database
+        definition, database = _lines_table(str(self._store.root / SCRATCH_FOLDER)), self._settings.database
         name = f"{TABLE_PREFIX}{digest(definition)}"
         with as_config_error(f"aws.athena.database is {database!r}", "EntityNotFoundException"):
             try:

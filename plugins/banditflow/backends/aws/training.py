@@ -14,7 +14,7 @@ from banditflow.config.aws import MAX_JOB_TIME, TrainingJob
 from banditflow.jobs.spec import Spec, save_spec
 from banditflow.storage.session import as_config_error, error_code, is_transient
 from banditflow.store.checkpoints import TrialFolder
-from banditflow.store.outputs import folder_of
+from banditflow.store.outputs import SCRATCH_FOLDER, folder_of
 from banditflow.store.store import Store
 
 START_UP_ALLOWANCE = timedelta(minutes=30)  # for SageMaker to find an instance and pull the image
@@ -92,7 +92,7 @@ class TrainingWork(transfer.SpecWork):
             "InputDataConfig": self._channels(name, spec_path),
             # SageMaker adds the job's name to the path.
             "OutputDataConfig": {
-                "S3OutputPath": str(self._store.root / "scratch"),
+                "S3OutputPath": str(self._store.root / SCRATCH_FOLDER),
                 **encryption(experiment.aws, "KmsKeyId"),
             },
             "ResourceConfig": {

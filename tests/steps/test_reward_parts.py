@@ -205,6 +205,7 @@ def test_a_silent_feed_is_unknown_and_is_reported(rig):
     known = KnownParts(rig.store.experiment, rig.state)
     assert [known.is_complete(segment.join.id) for segment in rig.state.timeline] == [True] * 3 + [False] * 3
     assert findings(rig) == {("missing_part", "sale")}
+    assert [part.contribution for part in part_summaries(rig.store.experiment, rig.state)] == [None]
     assert favourite(rig, rig.state.serving.live) == "b"
 
 

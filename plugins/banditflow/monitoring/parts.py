@@ -84,7 +84,7 @@ class PartSummary(BaseModel):
     wait: timedelta
     closed_until: Instant | None  # the end of the newest window in which it has closed
     open_windows: int  # that are joined, and still wait for it
-    mean: float | None  # for a decision of that newest window, without the weight
+    mean: float | None  # for a decision of that newest window, without the weight; None if its feed was down
     contribution: float | None  # the same with the weight
 
 
@@ -92,8 +92,9 @@ def part_summaries(experiment: Experiment, state: State) -> list[PartSummary]:
     """Return a summary of each part of the reward."""
     summaries = []
     for name, part in experiment.rewards.parts.items():
-        newest = next(reversed(_closed_windows(state, name)), None)
-        mean = newest.metrics[name][0] / newest.rows if newest else None
+        closed = _closed_windows(state, name)
+        newest = closed[-1] if closed else None
+        mean = newest.metrics[name][0] / newest.rows if newest and not current_outage(closed, name) else None
         summaries.append(
             PartSummary(
                 name=name,

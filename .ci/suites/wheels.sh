@@ -19,9 +19,9 @@ pip wheel --no-deps --wheel-dir "$work" . ./slim
 "$python" -m venv --without-pip "$work/serve"
 slim=$(echo "$work"/banditflow_slim-*.whl)
 pip --python "$work/client/bin/python" install -c constraints.txt "$slim"
-megabytes=$(du -sm "$work/client" | cut -f1)
-echo "The client with its dependencies takes $megabytes MB."
-[ "$megabytes" -lt 15 ]
+kilobytes=$(du -s --block-size=1000 "$work/client" | cut -f1)
+echo "The client with its dependencies takes $kilobytes kB."
+[ "$kilobytes" -lt 15000 ]
 pip --python "$work/serve/bin/python" install --no-compile -c constraints.txt "$slim[serve]"
 echo "With the extra serve, $(du -sm "$work/serve" | cut -f1) MB."
 slim_job() { (cd "$(mktemp -d -p "$work")" && ../serve/bin/python "$checkout/tests/installed/slim_job.py" "$work/client/bin/python"); }

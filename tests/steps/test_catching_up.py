@@ -10,6 +10,8 @@ from banditflow.steps.options import JoinOptions, TrainOptions
 from banditflow.times import parse_span
 from tests.rig import decision, hours, reward
 
+pytestmark = pytest.mark.slow
+
 
 def catch_up(rig, hour):
     return [joined.join.span for joined in join.run(rig.store, JoinOptions(hours(hour), catch_up=True))]

@@ -17,6 +17,8 @@ from tests.histories import fit
 from tests.rig import HOUR, START, Rig, by_sign, hours, learn
 from tests.serving.shop import by_colour, shop, stock
 
+pytestmark = pytest.mark.slow
+
 EVENTS = 600
 
 
@@ -75,14 +77,12 @@ def test_new_best_actions_are_served_in_the_third_window(live, other):
     assert (kinds(live), live.state.serving.explore) == (set(), 0)
 
 
-@pytest.mark.slow
 def test_a_change_that_is_undone_is_followed_too(live):
     for hour in range(2, 7):
         lines = cycle(live, hour, clicks(rule=c_is_best if hour < 4 else by_sign))
     assert share_best(lines) > 0.9
 
 
-@pytest.mark.slow
 def test_windows_in_which_no_row_explored_hide_no_change(live):
     for hour in range(2, 6):
         cycle(live, hour, clicks(), events=30)
@@ -101,7 +101,6 @@ def test_exploring_lasts_one_window_however_long_its_rewards_take(live):
     assert shares == [0.9, 0, 0]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("is_good", [True, False])
 def test_a_canary_from_before_a_change_is_judged_once_on_the_rows_since(live, is_good):
     """It spreads its choices, so it earns more than the live model if another action has become the best."""
@@ -123,7 +122,6 @@ def test_a_canary_from_before_a_change_is_judged_once_on_the_rows_since(live, is
     assert evaluation.rulings[0].action == ("promote_canary" if is_good else "end_canary")
 
 
-@pytest.mark.slow
 def test_a_window_that_explores_does_not_count_against_a_canary_of_slates(rig):
     """Both models then fill nine slates in ten at random, so either may be ahead by chance."""
 
@@ -148,7 +146,6 @@ def test_a_default_reward_is_no_sign_of_a_living_feed():
     assert while_paying(np.full(100, -0.1), np.zeros(100)) is None
 
 
-@pytest.mark.slow
 def test_another_learner_starts_afresh_too(rig):
     rig.configure(learner="vw")
     for hour in range(4):
@@ -162,7 +159,6 @@ def test_a_lower_base_rate_is_an_alarm_and_changes_nothing(live):
     assert (kinds(live), live.state.serving.explore, learned_from(live)) == ({"reward_drop"}, 0, START)
 
 
-@pytest.mark.slow
 def test_a_fall_that_looks_like_a_change_is_explored_once(live):
     shares = []
     for hour, pay in ((2, clicks(rule=c_is_best)), (3, clicks(0.3, 0.04)), (4, clicks(0.3, 0.04))):
@@ -206,7 +202,6 @@ def test_a_feed_that_dies_in_a_windows_last_moments_costs_nothing(live):
 
 
 @pytest.mark.parametrize("rewards", [{"default": -3}, {"default": -3, "combine": "max"}])
-@pytest.mark.slow
 def test_an_edited_reward_rule_is_no_fall(live, rewards):
     live.configure(rewards=rewards)
     for hour in (2, 3):

@@ -13,6 +13,8 @@ from banditflow.store.ledger import state as ledger_state
 from tests.histories import fit, history, judged, logged
 from tests.rig import HOUR, START, hours, learn, reward
 
+pytestmark = pytest.mark.slow
+
 LIMIT = {"returns": {"max_increase": 0.25}}
 
 
@@ -44,7 +46,6 @@ def window(rig, hour, every=4, *, name="returns", delay=1, value=1, count=100, *
     return logged(rig, hour, rows)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("trimmed", [False, True])
 def test_a_chain_of_models_each_within_the_limit_of_the_last_is_stopped(rig, trimmed, monkeypatch):
     """Action c earns the reward and causes the metric. Each model takes it 18% more often than the last."""
@@ -92,7 +93,6 @@ def test_the_holdout_is_the_reference_where_there_is_one(rig):
     assert [finding.subject for finding in breaches(rig.store, rig.state)] == ["returns"]
 
 
-@pytest.mark.slow
 def test_the_monitor_sees_a_creep_until_the_reference_is_measured_afresh(rig):
     rig.configure(guardrails=LIMIT)
     window(rig, 0, 1, value=1)

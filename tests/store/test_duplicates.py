@@ -8,6 +8,8 @@ from banditflow.steps import deploy
 from tests.histories import fit, history, imported, judged, logged, notes
 from tests.rig import Rig, run_cycle
 
+pytestmark = pytest.mark.slow
+
 ROWS = history(0, 300)
 COPIES = {
     "exact": lambda row: row,

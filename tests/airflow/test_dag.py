@@ -298,7 +298,7 @@ def planned(rig, kind, interval=None, now=100.5, logical=None, **form):
         context |= {"data_interval_start": interval.start, "data_interval_end": interval.end}
     if logical:
         context["logical_date"] = START + logical * HOUR
-    return plan_run(rig.store.experiment, context, Form.from_params(form), START + now * HOUR)
+    return plan_run(rig.store.experiment, context, Form.filled(form), START + now * HOUR)
 
 
 @pytest.mark.parametrize(("wait", "window"), [("10m", 99), ("57m", 99), ("58m", 98), ("48h", 51)])
@@ -400,6 +400,6 @@ def test_every_field_is_a_described_param_whose_default_changes_nothing():
     assert sorted(params) == sorted(Form.model_fields)
     assert all(param.description for param in params.values())
     assert (
-        Form.from_params({name: param.resolve() for name, param in params.items()}).model_dump()
+        Form.filled({name: param.resolve() for name, param in params.items()}).model_dump()
         == Form().model_dump()
     )

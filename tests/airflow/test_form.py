@@ -42,7 +42,7 @@ def test_a_number_that_is_too_large_is_refused_and_never_lowered():
 @pytest.mark.slow
 def test_a_model_in_the_form_is_found_by_its_number_or_refused_with_its_field(rig, two):
     def ids(**fields):
-        return Form.from_params(fields).with_ids(rig.store.ledger.id_of)
+        return Form.filled(fields).with_ids(rig.store.ledger.id_of)
 
     assert [ids(parent=name).parent for name in (2, "2", " #2", two[1])] == [two[1]] * 4
     back = ids(action="rollback", model_id="uniform", rollback_from="#1")

@@ -16,9 +16,7 @@ def arguments_of(operator, model, form, in_loop, **fields):
     """Return what the operator goes by, in a run with this form."""
     task = operator(task_id="step", config="any.yaml", **fields)
     task.loop_prefix = "" if in_loop else None
-    run = RunPlan(
-        kind="manual", form=Form.from_params(form), window=hours(0), catch_up=True, training=hours(0)
-    )
+    run = RunPlan(kind="manual", form=Form.filled(form), window=hours(0), catch_up=True, training=hours(0))
     return task._parse_arguments(model, run, form_defaults=["ignore_checks"])
 
 
@@ -32,7 +30,7 @@ def arguments_of(operator, model, form, in_loop, **fields):
 )
 def test_a_bad_argument_is_refused_wherever_it_is_given(rig, fields, flags, fault):
     with pytest.raises(ConfigError, match=f"The run's parameters: .*{fault}"):
-        Form.from_params(fields)
+        Form.filled(fields)
     with pytest.raises(ConfigError, match=f"The arguments of step: .*{fault}"):
         arguments_of(TrainModelOperator, TrainArguments, {}, False, **fields)
     done = banditflow("train", rig.config, *flags, check=False)

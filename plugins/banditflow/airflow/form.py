@@ -62,7 +62,7 @@ class Form(JoinArguments, TrainArguments, DeployArguments):
     all_data: bool = Field(False, title="All data", description="Join all logs again under today's rules.")
 
     @classmethod
-    def from_params(cls, params: dict[str, Any], declared: Collection[str] = ()) -> Self:
+    def filled(cls, params: dict[str, Any], declared: Collection[str] = ()) -> Self:
         """Check a run's parameters.
 
         Other keys belong to the DAG's owner. One that is not `declared` and resembles a field is a typo.

@@ -118,7 +118,7 @@ class RewardWindowSensor(_Sensor):
         else:
             form = Form()
             if self.reads_form:
-                form = Form.from_params(dict(task.context["params"]), self.dag.params)
+                form = Form.filled(dict(task.context["params"]), self.dag.params)
             # The lambda puts off opening the store until a model is named.
             form = form.with_ids(lambda *arguments: task.store.ledger.id_of(*arguments))
             run = plan_run(task.experiment, task.context, form, now())
